@@ -1,0 +1,1 @@
+"""Lightning callbacks that work on batches once they are on the device."""

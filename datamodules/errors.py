@@ -1,0 +1,22 @@
+"""Errors caused by the user's data or settings."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from t2i_tokenizers.errors import DataError, gist
+
+__all__ = ["BadRecord", "DataError", "gist", "nearest", "require"]
+
+
+class BadRecord(DataError):
+    """One record cannot be read. It is the only error that loading carries on from."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is most likely a misspelling of."""
+    return next(iter(get_close_matches(word, list(choices), n=1)), None)
+
+
+def require(holds: bool, option: str, value: object, wanted: str) -> None:
+    if not holds:
+        raise DataError(f"{option} must be {wanted}; got {value!r}.")

@@ -1,0 +1,29 @@
+"""Ceilings that keep one wild file from exhausting memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+
+from datamodules.errors import require
+
+
+@dataclass(frozen=True)
+class Limits:
+    pixels: int = 120_000_000  # in one image
+    line_bytes: int = 1 << 20  # in one line of a manifest, or one caption file
+    nesting: int = 64  # levels of brackets in JSON
+    array_bytes: int = 1 << 28  # in one feature file
+
+    @classmethod
+    def parse(cls, options: Mapping[str, int] | None) -> "Limits":
+        names = [field.name for field in fields(cls)]
+        for name, value in (options or {}).items():
+            require(name in names, "Each key of limits", name, f"one of {', '.join(names)}")
+            require(isinstance(value, int) and value > 0, f"The limit {name}", value, "above 0")
+        return cls(**(options or {}))
+
+    def exceeded(self, name: str) -> str:
+        """The end of an error message."""
+        return (
+            f"over the limit of {getattr(self, name):,}. "
+            f'If that is intended, raise it with limits={{"{name}": N}}.'
+        )

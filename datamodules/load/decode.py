@@ -1,0 +1,60 @@
+"""Encoded images to upright RGB."""
+
+import re
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from datamodules.errors import gist
+from datamodules.limits import Limits
+from datamodules.sources.headers import DAMAGE, Picture, damaged, open_image, orientation
+
+Colour = tuple[int, int, int]
+WHITE = (255, 255, 255)
+
+# libjpeg's words for lost pixels, which Pillow would fill with grey and pass on.
+_LOST_PIXELS = re.compile(r"[Pp]remature end|Corrupt JPEG data: (?!\d+ extraneous)")
+# For each EXIF orientation: whether to swap the axes, then the steps down and across.
+_TURNS = {
+    **{2: (False, 1, -1), 3: (False, -1, -1), 4: (False, -1, 1), 5: (True, 1, 1)},
+    **{6: (True, 1, -1), 7: (True, -1, -1), 8: (True, -1, 1)},
+}
+
+
+def decode(picture: Picture, limits: Limits, background: Colour = WHITE) -> np.ndarray:
+    """uint8 (H,W,3). Of an animation, the first frame."""
+    image = open_image(picture, limits)
+    turn = _TURNS.get(orientation(image))
+    pixels = None
+    if isinstance(picture, bytes) and image.format in ("JPEG", "MPO") and image.mode != "CMYK":
+        pixels = _fast_jpeg(picture)
+    if pixels is None:
+        try:
+            pixels = np.array(_to_rgb(image, background))
+        except DAMAGE as error:
+            raise damaged(gist(error)) from error
+    if turn is None:
+        return pixels
+    swap, down, across = turn
+    return np.ascontiguousarray((pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across])
+
+
+def _fast_jpeg(data: bytes) -> np.ndarray | None:
+    """None where Pillow should try, as with harmless extra bytes or unusual subsampling."""
+    try:
+        return simplejpeg.decode_jpeg(data, "RGB", fastdct=False, fastupsample=False)
+    except ValueError as error:
+        if _LOST_PIXELS.search(str(error)):
+            raise damaged(gist(error)) from error
+        return None
+
+
+def _to_rgb(image: Image.Image, background: Colour) -> Image.Image:
+    if image.mode.startswith("I"):  # 16 bits, which convert() would clip instead of scaling
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        canvas = Image.new("RGBA", image.size, (*background, 255))
+        image = Image.alpha_composite(canvas, image.convert("RGBA"))
+    image.load()
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,27 @@
+"""Samples latents from a VAE's moments."""
+
+import numpy as np
+import torch
+
+from datamodules.load.rows import Rows
+from datamodules.load.workers import allocate
+from datamodules.plan.draws import bits
+
+
+def sample_latents(
+    moments: torch.Tensor, rows: Rows, role: str, scale: float, shift: float = 0.0
+) -> torch.Tensor:
+    """(mean + std * noise - shift) * scale, with each record's own noise."""
+    mean, log_variance = np.split(moments.numpy(), 2, axis=1)
+    latents, generator = allocate(mean.shape, torch.float32), torch.Generator()
+    seeds = bits(rows.key("noise" + role), rows.indices).tolist()
+    for noise, seed in zip(latents, seeds, strict=True):
+        noise.normal_(generator=generator.manual_seed(seed))
+    # In numpy, which stays on this thread: torch would spread each step over all cores.
+    std = np.clip(log_variance, -30, 20)
+    std *= 0.5
+    values = latents.numpy()
+    values *= np.exp(std, out=std)
+    values += mean - shift if shift else mean
+    values *= scale
+    return latents

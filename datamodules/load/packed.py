@@ -1,0 +1,86 @@
+"""Batches gathered from a packed store's memory-mapped shards."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from datamodules.batch import REF
+from datamodules.load.latents import sample_latents
+from datamodules.load.rows import Rows
+from datamodules.load.workers import allocate
+from datamodules.store.reader import Store, StoredSplit
+from datamodules.store.shards import widen
+
+_GRIDS = ("images", "latent_moments", "image_tokens")
+
+
+@dataclass(frozen=True)
+class PackedBuilder:
+    source: StoredSplit
+    hflip: float
+    heavy: ClassVar = False
+
+    def __call__(self, rows: Rows) -> dict[str, Any]:
+        source, store, indices = self.source, self.source.store, rows.indices
+        flipped = rows.chance("flip", self.hflip, indices).astype(int)
+        batch: dict[str, Any] = {}
+        for slot, role in enumerate(store.manifest.roles):
+            items = store.items(source.places[indices, slot, flipped])
+            values = _gather(self._cropped(items, rows))
+            if "latent_moments" in values:
+                scaling = (store.manifest.latent_scale, store.manifest.latent_shift)
+                values["latents"] = sample_latents(values["latent_moments"], rows, role, *scaling)
+            for key in ("original_sizes", "crop_offsets") if role == REF else ():
+                del values[key]
+            batch |= {key + role: value for key, value in values.items()}
+
+        starts, stops = source.prompt_starts[indices], source.prompt_starts[indices + 1]
+        texts = source.prompt_ids[
+            starts + rows.caption(indices, stops - starts, source.fixed_caption)
+        ]
+        if (dropped := rows.dropped(indices)).any():
+            texts[dropped] = store.manifest.empty_prompt
+        batch |= gather_texts(store, texts)
+        if "prompts" in batch and not rows.training:
+            spans = zip(starts, stops, strict=True)
+            batch["captions"] = [store.prompts(source.prompt_ids[a:b]) for a, b in spans]
+        if source.labels[indices[0]] >= 0:
+            batch["labels"] = source.labels[indices].astype(np.int64)
+        return batch
+
+    def _cropped(self, items: list[dict[str, Any]], rows: Rows) -> list[dict[str, Any]]:
+        """Grids cut, about their centres, to the size that the step's records share."""
+        if rows.step.size is None:
+            return items
+        sizes, want = rows.pool.buckets.sizes, np.array(rows.step.size)
+        for item, bucket in zip(items, rows.pool.bucket_of[rows.indices], strict=True):
+            if (size := sizes[bucket]) == rows.step.size:
+                continue
+            strides = {key: size[1] // item[key].shape[-1] for key in _GRIDS if key in item}
+            common = math.lcm(*strides.values())  # so that latents and tokens show the same part
+            start = (size - want) // (2 * common) * common
+            for key, stride in strides.items():
+                (top, left), (bottom, right) = start // stride, (start + want) // stride
+                item[key] = item[key][..., top:bottom, left:right]
+            item["crop_offsets"] = item["crop_offsets"] + start
+        return items
+
+
+def gather_texts(store: Store, ids: np.ndarray) -> dict[str, Any]:
+    """The text keys for these rows of the store's prompts."""
+    batch: dict[str, Any] = _gather(store.items(store.prompt_places[ids]))
+    prompts = store.prompts(ids)
+    return batch if None in prompts else batch | {"prompts": prompts}
+
+
+def _gather(items: list[dict[str, np.ndarray]]) -> dict[str, torch.Tensor]:
+    batch = {}
+    for key, first in items[0].items():
+        dtype = torch.float32 if key in ("latent_moments", "text_embeds") else torch.int64
+        batch[key] = allocate((len(items), *first.shape), torch.uint8 if key == "images" else dtype)
+        for item, out in zip(items, batch[key].numpy(), strict=True):
+            widen(item[key], out)
+    return batch

@@ -1,0 +1,133 @@
+"""Runs a function over a sequence of tasks, ahead of the consumer and in order."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from datamodules.errors import DataError
+
+_INLINE_BYTES = 1 << 16  # below this, a copy through the pipe beats a shared-memory handshake
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """An empty tensor. In a worker process it is born in shared memory, which saves a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    if get_worker_info() is None or size < _INLINE_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    storage = torch.UntypedStorage._new_shared(size)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
+
+
+def for_handover(value: Any) -> Any:
+    """Small tensors leave a worker process as numpy arrays."""
+    small = isinstance(value, torch.Tensor) and value.nbytes < _INLINE_BYTES
+    return value.numpy() if small else value
+
+
+def own_cores() -> frozenset[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
+
+
+def core_count() -> int:
+    """The cores that this process may use, within any container's quota."""
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(len(own_cores()), math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        return len(own_cores())
+
+
+@dataclass
+class Workers:
+    """`count` processes or threads; with none, the work is done in the caller's thread."""
+
+    function: Callable[[Any], Any]
+    count: int
+    processes: bool = True
+    pin_to: torch.device | None = None  # pins the results' tensors, for copies to this device
+    _idle: list[DataLoader] = field(default_factory=list)
+
+    def map(self, tasks: Iterable[Any]) -> Iterator[Any]:
+        if not self.count:
+            return map(self._run_here, tasks)
+        return self._in_processes(tasks) if self.processes else self._in_threads(tasks)
+
+    def close(self) -> None:
+        self._idle.clear()
+
+    def _run_here(self, task: Any) -> Any:
+        result = self.function(task)
+        if self.pin_to is None:
+            return result
+        with torch.cuda.device(self.pin_to):
+            return torch.utils.data._utils.pin_memory.pin_memory(result)
+
+    def _in_threads(self, tasks: Iterable[Any]) -> Iterator[Any]:
+        threads, pending = ThreadPoolExecutor(self.count), deque[Future[Any]]()
+        try:
+            for task in tasks:
+                pending.append(threads.submit(self._run_here, task))
+                if len(pending) > self.count + 1:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _in_processes(self, tasks: Iterable[Any]) -> Iterator[Any]:
+        # Processes are kept from pass to pass. A second pass at the same time gets its own.
+        loader = self._idle.pop() if self._idle else self._start()
+        assert isinstance(loader.sampler, _Tasks)
+        loader.sampler.tasks = tasks
+        try:
+            for result in loader:
+                if isinstance(result, DataError):
+                    raise result
+                yield result
+        except GeneratorExit:
+            pass
+        self._idle[:] = [loader]
+
+    def _start(self) -> DataLoader:
+        return DataLoader(
+            _Calls(self.function),
+            sampler=_Tasks(),
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=self.count,
+            persistent_workers=True,
+            pin_memory=self.pin_to is not None,
+            generator=torch.Generator(),  # or it would take a number from the model's generator
+        )
+
+
+class _Tasks:
+    tasks: Iterable[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.tasks
+
+
+@dataclass
+class _Calls(Dataset):
+    function: Callable[[Any], Any]
+
+    def __getitem__(self, task: Any) -> Any:
+        try:
+            return self.function(task)
+        except DataError as error:  # raised here, it would reach the user inside a traceback
+            return error
+
+
+def _unchanged(result: Any) -> Any:
+    return result

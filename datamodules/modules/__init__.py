@@ -1,0 +1,1 @@
+"""The DataModules, and all that knows about Lightning, ranks and checkpoints."""

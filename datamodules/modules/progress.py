@@ -1,0 +1,118 @@
+"""Keeps a Trainer's counters and the data's position the same thing.
+
+This is the only file that knows Lightning's loop state, which is not public. Lightning saves its
+counters in a different condition at each kind of stop, and resumes several of them wrongly: it
+can repeat a batch, or lose the rest of an epoch. So on loading they are rewritten, before
+Lightning reads them, into one of the two conditions that it does resume rightly: between two
+epochs, or between two batches. From then on the loader simply follows them.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from datamodules.modules.position import Position, Run, find_state
+
+_COUNTS = ("ready", "started", "processed", "completed")
+
+
+class TrainerProgress(Callback):
+    """A DataModule adds one to its Trainer, since only callbacks are shown the whole checkpoint."""
+
+    run: Callable[[], Run]
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._resumed = Position()
+        self._epochs_behind = 0  # the data's epochs count from where it last started afresh
+
+    @classmethod
+    def of(cls, trainer: Any) -> "TrainerProgress | None":
+        callbacks = trainer.callbacks if trainer else ()
+        return next((callback for callback in callbacks if isinstance(callback, cls)), None)
+
+    @classmethod
+    def attach(cls, trainer: Any, run: Callable[[], Run]) -> None:
+        if (progress := cls.of(trainer)) is None:
+            trainer.callbacks.insert(0, progress := cls(trainer))
+        progress.run = run
+
+    def start(self) -> Position:
+        """Where the pass that is asking for its first batch begins."""
+        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
+        step = loop.batch_progress.current.ready
+        if step >= trainer.num_training_batches and not loop.restarting:
+            step = 0  # someone is looking at the data between two epochs
+        position = self._at(trainer.current_epoch, step)
+        if trainer.overfit_batches:  # type: ignore[attr-defined]
+            return Position(0, step)
+        return position
+
+    def limit(self) -> float:
+        return self._trainer.num_training_batches
+
+    def note(self, position: Position) -> None:
+        """Lightning does the counting."""
+
+    def reached(self) -> Position:
+        epochs = self._trainer.fit_loop.epoch_progress.current
+        batches = self._trainer.fit_loop.epoch_loop.batch_progress
+        step = batches.current.processed  # type: ignore[attr-defined]
+        if step == 0:
+            return self._at(epochs.processed, 0)  # type: ignore[attr-defined]
+        # Epochs *started*: one that max_steps cuts short counts as processed and completed.
+        started = epochs.started  # type: ignore[attr-defined]
+        if step >= self.limit() or (batches.is_last_batch and step == batches.current.ready):
+            return self._at(started, 0)
+        return self._at(started - 1, step)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if state := find_state(checkpoint):
+            state["epochs_behind"] = self._epochs_behind
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if trainer.state.fn != "fit" or "loops" not in checkpoint:
+            return
+        loop, state = checkpoint["loops"]["fit_loop"], find_state(checkpoint)
+        position = self.run().restore(state)
+        if state and position:
+            self._resumed, self._epochs_behind = position, state.get("epochs_behind", 0)
+        else:
+            self._resumed = Position()
+            self._epochs_behind = loop["epoch_progress"]["current"]["processed"]
+        _rewrite(loop, self._resumed.epoch + self._epochs_behind, self._resumed.step)
+
+    def _at(self, trainer_epoch: int, step: int) -> Position:
+        epoch = trainer_epoch - self._epochs_behind
+        if epoch == self._resumed.epoch:
+            return replace(self._resumed, step=step)
+        return Position(epoch, step)
+
+
+def _rewrite(loop: dict[str, Any], epoch: int, step: int) -> None:
+    loop["state_dict"].pop("combined_loader", None)  # the loader's own copy of the position
+    begun = epoch + (step > 0)
+    epochs = dict(zip(_COUNTS, (begun, begun, epoch, epoch), strict=True))
+    loop["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
+
+    batches = loop["epoch_loop.batch_progress"]
+    total = batches["total"]["processed"]
+    # In a checkpoint from on_train_batch_end, "completed" lags by one. Within an epoch Lightning
+    # recognises that and catches up, its loggers' step too; between epochs that is done here.
+    lag = min(1, total - batches["total"]["completed"])
+    if not step:
+        loop["epoch_loop.state_dict"]["_batches_that_stepped"] += lag
+        lag = 0
+        loop["epoch_loop.val_loop.batch_progress"] = {
+            **{name: dict.fromkeys(_COUNTS, 0) for name in ("total", "current")},
+            "is_last_batch": False,
+        }
+    for name, count in (("total", total), ("current", step)):
+        batches[name] = dict.fromkeys(_COUNTS, count) | {"completed": count - lag}
+    batches["is_last_batch"] = False

@@ -1,0 +1,71 @@
+"""A plan: the steps of one epoch, held as two arrays however long it is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import overload
+
+import numpy as np
+
+from datamodules.plan.buckets import Size
+
+PADDING = -1
+STEP = np.dtype(
+    [
+        (name, np.int64)
+        for name in ("start", "length", "bucket", "height", "width", "source", "epoch")
+    ]
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    indices: np.ndarray  # (ranks, batch size); outside training, PADDING evens out the ranks
+    size: Size | None
+    bucket: int
+    source: int  # in a mix, the source's position
+    epoch: int  # keys the random draws; in a mix, it counts the source's own passes
+
+
+@dataclass(frozen=True, eq=False)
+class Plan(Sequence[Step]):
+    records: np.ndarray
+    table: np.ndarray  # a STEP for each step, pointing into `records`
+    world_size: int
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @overload
+    def __getitem__(self, at: int) -> Step: ...
+    @overload
+    def __getitem__(self, at: slice | np.ndarray) -> "Plan": ...
+    def __getitem__(self, at: int | slice | np.ndarray) -> "Step | Plan":
+        if isinstance(at, slice | np.ndarray):
+            return replace(self, table=self.table[at])
+        start, length, bucket, height, width, source, epoch = self.table[at].item()
+        indices = self.records[start : start + length].astype(np.int64)
+        size = (height, width) if height else None
+        return Step(indices.reshape(self.world_size, -1), size, bucket, source, epoch)
+
+    def delivered(self) -> np.ndarray:
+        """The records of all steps, end to end."""
+        lengths = self.table["length"]
+        shifts = self.table["start"] - (np.cumsum(lengths) - lengths)
+        return self.records[np.repeat(shifts, lengths) + np.arange(lengths.sum())]
+
+    def marked(self, **fields: int) -> "Plan":
+        """The same plan with these fields of every step set."""
+        table = self.table.copy()
+        for name, value in fields.items():
+            table[name] = value
+        return replace(self, table=table)
+
+
+def join(plans: Sequence[Plan]) -> Plan:
+    """One plan after another."""
+    if len(plans) == 1:
+        return plans[0]
+    table = np.concatenate([plan.table for plan in plans])
+    offsets = np.cumsum([0] + [len(plan.records) for plan in plans[:-1]])
+    table["start"] += np.repeat(offsets, [len(plan) for plan in plans])
+    return Plan(np.concatenate([plan.records for plan in plans]), table, plans[0].world_size)

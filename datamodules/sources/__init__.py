@@ -1,0 +1,1 @@
+"""Random-access records with columnar metadata. Nothing here decodes an image."""

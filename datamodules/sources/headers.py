@@ -1,0 +1,85 @@
+"""Opens an image as far as its header: format, size and orientation."""
+
+import io
+import struct
+import zlib
+from typing import IO
+
+from PIL import ExifTags, Image
+
+from datamodules.errors import BadRecord, gist
+from datamodules.limits import Limits
+
+# Pillow knows more, but some of its readers hand the file to other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".gif",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".avif",
+    ".ppm",
+)
+DAMAGE = (
+    *(OSError, SyntaxError, ValueError, EOFError, IndexError, KeyError, TypeError, RuntimeError),
+    *(struct.error, zlib.error, Image.DecompressionBombError),
+)  # what Pillow's readers raise on bad bytes
+
+Picture = bytes | Image.Image
+
+Image.init()
+
+
+def open_image(data: Picture | IO[bytes], limits: Limits) -> Image.Image:
+    if isinstance(data, Image.Image):
+        image = data
+    else:
+        image = _open(io.BytesIO(data) if isinstance(data, bytes) else data)
+    if image.width * image.height > limits.pixels:
+        raise BadRecord(f"{image.width}x{image.height} pixels is {limits.exceeded('pixels')}")
+    if not image.width or not image.height:
+        raise damaged("it has no pixels")
+    return image
+
+
+def damaged(cause: str) -> BadRecord:
+    return BadRecord(f"damaged image ({cause}). Replace the file, or exclude it.")
+
+
+def orientation(image: Image.Image) -> int:
+    """The EXIF orientation that is still to be applied; 1 is upright."""
+    # Pillow turns TIFFs itself, and getexif() on a PNG decodes all of it.
+    if image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info):
+        return 1
+    try:
+        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    except DAMAGE:  # viewers show such a file as it is stored
+        return 1
+    return value if value in range(1, 9) else 1
+
+
+def upright_size(data: Picture | IO[bytes], limits: Limits) -> tuple[int, int]:
+    """(height, width)."""
+    image = open_image(data, limits)
+    return image.size if orientation(image) > 4 else image.size[::-1]
+
+
+def _open(file: IO[bytes]) -> Image.Image:
+    # Not Image.open: its own size limit is process-wide, and would override `limits`.
+    start = file.read(16)
+    for name in _FORMATS:
+        reader, accepts = Image.OPEN.get(name, (None, None))
+        if reader and accepts and accepts(start) is True:
+            file.seek(0)
+            try:
+                return reader(file, "")
+            except DAMAGE as error:
+                raise damaged(gist(error)) from error
+    if start.lstrip().startswith(b"<"):
+        raise damaged("it is a web page, probably from a failed download")
+    raise damaged(f"it is not one of {', '.join(_FORMATS)}" if start else "the file is empty")

@@ -1,0 +1,95 @@
+"""Turns a reader's records into a columnar index, with a digest of their content."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamodules.errors import DataError
+from datamodules.sources.records import Reading, Record, to_columns
+
+Records = Iterable[Record | pa.RecordBatch]  # a reader may give whole columns where it can
+
+
+def write_index(records: Records, reading: Reading, sink: Any) -> str:
+    """Writes an Arrow stream to `sink`, a piece at a time, and returns the digest."""
+    digest, writer, first = _Digest(), None, None
+    for batch in _batches(records):
+        if writer is None:
+            writer, first = pa.ipc.new_stream(sink, batch.schema), batch.schema
+        if batch.schema != first:
+            raise reading.error(
+                batch["number"][0].as_py(),
+                "some pairs have a reference image and some have none, so they cannot share a "
+                "batch. Put them in two manifests.",
+            )
+        digest.update(batch)
+        writer.write_batch(batch)
+    if writer is None:
+        reasons = "".join(f" ({n} {why})" for why, n in reading.facts.left_out.items())
+        raise NoRecords(
+            f"{reading.name} holds no records{reasons}. Check that it is the right file."
+        )
+    writer.close()
+    return digest.hexdigest()
+
+
+class NoRecords(DataError):
+    """A file is sound but empty, which is no fault in one shard among many."""
+
+
+def _batches(records: Records) -> Iterator[pa.RecordBatch]:
+    def width(record: Record | pa.RecordBatch) -> int:
+        return len(record.images) if isinstance(record, Record) else 0
+
+    for images, run in groupby(records, width):
+        if not images:
+            yield from run
+        while images and (piece := list(islice(run, 20_000))):
+            yield to_columns(piece)
+
+
+class _Digest:
+    """One running hash per column, so that it does not matter where batches end."""
+
+    def __init__(self) -> None:
+        self._hashes: dict[str, Any] = {}
+
+    def update(self, batch: pa.RecordBatch) -> None:
+        self._add("captions", pc.list_value_length(batch["captions"]).to_numpy())
+        self._add_text("text", batch["captions"].flatten())
+        for name in batch.schema.names:
+            if name.startswith("path"):
+                self._add_text(name, _portable(batch[name]))
+            elif name.startswith(("length", "label")):
+                self._add(name, batch[name].to_numpy())
+
+    def hexdigest(self) -> str:
+        return hashlib.sha256(b"".join(h.digest() for h in self._hashes.values())).hexdigest()
+
+    def _add_text(self, name: str, texts: pa.StringArray) -> None:
+        _, offsets, data = texts.buffers()
+        ends = np.frombuffer(offsets, np.int32)[texts.offset : texts.offset + len(texts) + 1]
+        self._add(name + " lengths", np.diff(ends))
+        self._add(name, memoryview(data or b"")[ends[0] : ends[-1]])
+
+    def _add(self, name: str, data: Any) -> None:
+        self._hashes.setdefault(name, hashlib.sha256()).update(data)
+
+
+def _portable(paths: pa.StringArray) -> pa.StringArray:
+    """Absolute paths change when a data set moves, so only their last part counts."""
+    absolute = pc.or_(pc.starts_with(paths, "/"), pc.equal(pc.find_substring(paths, ":/"), 1))
+    if not pc.any(absolute).as_py():
+        return paths
+    names = pc.list_element(
+        pc.split_pattern(
+            pc.binary_join_element_wise("", paths, "/"), "/", max_splits=1, reverse=True
+        ),
+        1,
+    )
+    return pc.if_else(absolute, names, paths)

@@ -1,0 +1,108 @@
+"""CrossFlow's JourneyDB feature set: a manifest, `imgs/` and `features/`."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamodules.errors import DataError
+from datamodules.limits import Limits
+from datamodules.sources.cache import cached, stamp
+from datamodules.sources.discover import index_file, walk
+from datamodules.sources.features import FeatureSource, Text, as_moments, as_text, pick
+from datamodules.sources.images import ImageSource
+from datamodules.sources.npy import read_npy
+from datamodules.sources.part import folders_of
+from datamodules.sources.records import Options
+
+# Where an image's features are: nowhere, under its own sub-folder, or directly in the folder.
+_ABSENT, _NESTED, _FLAT = range(3)
+_EXTENSION, _FOLDER = r"(\.[^./]*)?$", r"^.*/"
+
+
+class JDBSource(FeatureSource):
+    layout = "JourneyDB features (CrossFlow)"
+
+    def __init__(
+        self, root: Path, resolution: int, text_encoder: str, load_images: bool, limits: Limits
+    ) -> None:
+        manifest = root / "img_text_pair.jsonl"
+        folders = [root / name for name in ("features", "feature") if (root / name).is_dir()]
+        if not manifest.is_file() or not folders:
+            raise DataError(f"{root} must hold img_text_pair.jsonl and features/. Check the path.")
+        self.name, self.limits, self._folder = str(root), limits, folders[0]
+        self._latent_key, self._text_suffix = f"image_latent_{resolution}", f"_{text_encoder}"
+        part = index_file(manifest, Options(limits=limits))
+        part.root = str(root / "imgs")
+        if load_images:
+            if not (root / "imgs").is_dir():
+                raise DataError(f"{root} has no imgs/. Add it, or pass load_images=False.")
+            part.find_root(root / "imgs")
+        self._manifest = ImageSource([part])
+        self.images = self._manifest if load_images else None
+        self.digest = self._manifest.digest
+
+        paths = part.table["path0"]
+        watched = [self._folder, *(self._folder / f for f in folders_of(paths).to_pylist())]
+        entry = cached(
+            ("features", self._folder),
+            str(part.index) + stamp(watched),
+            lambda folder: np.save(folder / "places.npy", self._locate(paths)),
+        )
+        self._places = np.load(entry / "places.npy")
+        self.left_out = Counter({"without features": int(np.count_nonzero(~self.usable()))})
+        if not self._places.any():
+            raise DataError(
+                f"{self._folder} has features for no image in {manifest}. The first should be "
+                f"{self._feature_file(0)}. Check the paths."
+            )
+
+    def __len__(self) -> int:
+        return len(self._manifest)
+
+    def usable(self) -> np.ndarray:
+        return self._places != _ABSENT  # the extraction script skips images that it cannot read
+
+    def describe(self, index: int, slot: int = 0) -> str:
+        return self._manifest.describe(index)
+
+    def files(self) -> list[pa.ChunkedArray]:
+        return self._manifest.files()
+
+    def groups(self) -> np.ndarray:
+        return self._manifest.groups()
+
+    def caption_count(self, index: int) -> int:
+        return 1
+
+    def _read(self, index: int, captions: Iterable[int]) -> tuple[np.ndarray, list[Text]]:
+        path = self._feature_file(index)
+        content = read_npy(path, self.limits)
+        moments = as_moments(pick(content, self._latent_key, path), path)
+        arrays = as_text(content, path, self._text_suffix).arrays
+        return moments, [Text(self._manifest.captions(index)[0], arrays) for _ in captions]
+
+    def _feature_file(self, index: int) -> Path:
+        name = re.sub(_EXTENSION, ".npy", self._manifest.parts[0].ref(index, 0).path, count=1)
+        return self._folder / (os.path.basename(name) if self._places[index] == _FLAT else name)
+
+    def _locate(self, images: pa.ChunkedArray) -> np.ndarray:
+        present = pa.array(walk(self._folder), pa.string())
+        nested = pc.replace_substring_regex(images, _EXTENSION, ".npy", max_replacements=1)
+        flat = pc.replace_substring_regex(nested, _FOLDER, "", max_replacements=1)
+        is_nested, is_flat = pc.is_in(nested, present), pc.is_in(flat, present)
+        files = pa.table({"file": pc.if_else(is_nested, nested, flat), "image": images})
+        users = files.filter(pc.or_(is_nested, is_flat)).group_by("file")
+        users = users.aggregate([("image", "min"), ("image", "max")])
+        for clash in users.filter(pc.field("image_min") != pc.field("image_max"))[:1].to_pylist():
+            raise DataError(
+                f"{clash['image_min']} and {clash['image_max']} would both use "
+                f"{self._folder / clash['file']}. Keep the images' sub-folders under "
+                f"{self._folder.name}/, or give the images different names."
+            )
+        return np.select([is_nested.to_numpy(), is_flat.to_numpy()], [_NESTED, _FLAT]).astype("i1")

@@ -1,0 +1,128 @@
+"""Which of a table's columns holds what."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from datamodules.errors import DataError, nearest, require
+from datamodules.sources.records import NoPairs, Options
+
+# Each field, under the name that messages use, and the other names that it goes by.
+_ALIASES = {
+    "img_path": "image image_path file_name file_path path file img image_file image_name jpg png webp",
+    "prompt": "caption text captions txt description",
+    "width": "",
+    "height": "",
+    "img_path_win": "chosen win winner image_win images_win image_path_win chosen_file_name",
+    "img_path_lose": "rejected lose loser image_lose images_lose image_path_lose rejected_file_name",
+    "ref_img_path": "ref image_ref images_ref img_path_ref",
+    "jpg_0": "image_0",
+    "jpg_1": "image_1",
+    **dict.fromkeys(("label_0", "label_1", "has_label", "are_different"), ""),
+    **dict.fromkeys(("human_preference", "rank", "prompt_id"), ""),
+}
+# The fields that each kind of row needs, then those that it may have. The first marks the kind.
+SHAPES = {
+    "pairs": ("img_path_win img_path_lose prompt", "ref_img_path width height"),
+    "Pick-a-Pic": ("jpg_0 jpg_1 label_0 prompt", "label_1 has_label are_different"),
+    "preferences": ("human_preference img_path prompt", ""),
+    "rankings": ("rank img_path prompt", "prompt_id width height"),
+    "images with text": ("img_path prompt", "width height"),
+}
+
+
+def plain(name: object) -> str:
+    """A column's name without case, spaces or punctuation."""
+    return re.sub(r"[\W_]+", "", str(name).casefold())
+
+
+_FIELD_OF = {plain(n): field for field, names in _ALIASES.items() for n in (field, *names.split())}
+_IMAGE_FIELDS = ("img_path", "img_path_win", "img_path_lose", "jpg_0")
+
+
+def chosen_columns(columns: Mapping[str, str] | None) -> dict[str, str]:
+    """The user's `columns=`, keyed by field."""
+    for field in columns or {}:
+        wanted = f'one of {", ".join(_ALIASES)}, as in columns={{"prompt": "your column"}}'
+        require(plain(field) in _FIELD_OF, "Each key of columns", field, wanted)
+    return {_FIELD_OF[plain(field)]: name for field, name in (columns or {}).items()}
+
+
+def is_known(name: str, options: Options) -> bool:
+    return _field_of(name) is not None or plain(name) in map(plain, options.columns.values())
+
+
+def mentions_images(text: str, options: Options) -> bool:
+    """Whether a file that starts with `text` looks like a manifest."""
+    own = [plain(options.columns[field]) for field in _IMAGE_FIELDS if field in options.columns]
+    keys = re.findall(r'"([^"\n]{1,40})"\s*:', text) + re.split(r"[,;\t|\r\n]", text[:2000])
+    return any(_field_of(key) in _IMAGE_FIELDS or plain(key) in own for key in keys)
+
+
+def choose_shape(row: Mapping[str, Any], options: Options) -> str:
+    present = {_field_of(name) for name in row} | set(options.columns)
+    paired = [shape for shape in list(SHAPES)[:-1] if SHAPES[shape][0].split()[0] in present]
+    if "img_path_lose" in present:
+        paired = ["pairs"]
+    if not options.pairs:
+        if paired and "img_path" not in present:
+            raise DataError("these are preference pairs. Use DPOPairDataModule.")
+        return "images with text"
+    if not paired and "img_path" in present:
+        raise NoPairs(
+            'no "img_path_win" and "img_path_lose", nor any other layout of pairs (found '
+            f"{_listed(row)}). Use ImageTextDataModule, or pass columns={{...}}."
+        )
+    return paired[0] if paired else "pairs"
+
+
+def match_columns(row: Mapping[str, Any], shape: str, chosen: Mapping[str, str]) -> dict[str, str]:
+    """{field: the row's column}. `chosen` overrides the usual names."""
+    needed, optional = (fields.split() for fields in SHAPES[shape])
+    matched = {}
+    for field in (*needed, *optional):
+        if field in chosen:
+            found = [name for name in row if plain(name) == plain(chosen[field])]
+        else:
+            found = _best([name for name in row if _field_of(name) == field], field, row)
+        if not found and field == "prompt" and field not in chosen:
+            found = _only_other_text(row, matched)
+        if len(found) > 1:
+            raise DataError(
+                f'{_listed(found)} could each be the "{field}". Choose with '
+                f'columns={{"{field}": "{found[0]}"}}.'
+            )
+        if found:
+            matched[field] = found[0]
+        elif field in needed or field in chosen:
+            name = chosen.get(field, field)
+            close = nearest(name, (str(other) for other in row if _field_of(other) is None))
+            raise DataError(
+                f'no "{name}" (found {_listed([close] if close else row)}). Rename the column, or '
+                f'pass columns={{"{field}": "{close or "NAME"}"}}.'
+            )
+    return matched
+
+
+def _field_of(name: str) -> str | None:
+    is_file = str(name).lower().endswith("_file_name")  # as in Hugging Face's imagefolder
+    return _FIELD_OF.get(plain(name), "img_path" if is_file else None)
+
+
+def _best(names: list[str], field: str, row: Mapping[str, Any]) -> list[str]:
+    """Among several candidates: the image itself, else the field's own name, else all."""
+    embedded = [name for name in names if not isinstance(row[name], str | list | None)]
+    own = [name for name in names if plain(name) == plain(field)]
+    return (embedded if field in _IMAGE_FIELDS else []) or own or names
+
+
+def _only_other_text(row: Mapping[str, Any], matched: dict[str, str]) -> list[str]:
+    """In an imagefolder, the caption column has no fixed name."""
+    if not plain(matched.get("img_path")).endswith("filename"):
+        return []
+    others = [name for name in row if _field_of(name) is None and plain(name) not in ("", "id")]
+    return [name for name in others if isinstance(row[name], str | list)]
+
+
+def _listed(names: Any) -> str:
+    return ", ".join(f'"{str(name)[:60]}"' for name in list(names)[:12]) or "nothing"

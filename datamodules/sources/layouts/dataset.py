@@ -1,0 +1,102 @@
+"""A `datasets.Dataset`, or any map-style data set of dicts. Its images stay where they are."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+from tqdm import tqdm
+
+from datamodules.errors import BadRecord, DataError, gist
+from datamodules.sources.headers import Picture
+from datamodules.sources.index import Records, write_index
+from datamodules.sources.layouts.rows import RowReader
+from datamodules.sources.part import Part, size_if_readable
+from datamodules.sources.records import Options, Reading, Ref
+
+
+def open_dataset(dataset: Any, options: Options) -> Part:
+    name = f"the {options.split} {type(dataset).__name__}"
+    sized = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not sized or isinstance(dataset, Mapping):
+        raise DataError(
+            f"{options.split}= must be a path, a glob, a map-style data set or a list of those; got "
+            f"a {type(dataset).__name__}. Pick one split of a DatasetDict, and batch a stream "
+            "with bucket_stream."
+        )
+    dataset = _undecoded(dataset)
+
+    def embed(value: Any, column: str, row: int) -> Ref:
+        try:
+            size = size_if_readable(as_picture(value), options.limits)
+        except DataError as error:
+            raise DataError(f"{name}, row {row}: {error}") from None
+        return Ref(f"{row}/{column}", row, len(value) if isinstance(value, bytes) else 0, size)
+
+    def read(reading: Reading) -> Records:
+        reading.embed, reading.facts.unit = embed, "row"
+        rows = tqdm(range(len(dataset)), f"Indexing {name}", unit="row", delay=1)
+        return RowReader(reading, "data set").read_all((row, dataset[row]) for row in rows)
+
+    if _is_hugging_face(dataset) and dataset.format["type"] is None:
+        part = Part.cached(name, dataset._fingerprint, read, options)
+    else:  # nothing tells when its content changes, so it is read at every start
+        reading, index = Reading(name, options, embed), pa.BufferOutputStream()
+        digest = write_index(read(reading), reading, index)
+        part = Part(name, index.getvalue(), reading.facts, digest, options.limits)
+    part.container = _Cells(dataset)
+    return part
+
+
+@dataclass
+class _Cells:
+    dataset: Any
+
+    def __call__(self, path: str, row: int) -> Picture:
+        try:
+            values = self.dataset[row]
+        except OSError as error:  # anything else is a fault in the data set's code
+            raise BadRecord(f"cannot be read ({gist(error)}). Mend that, or exclude it.") from error
+        column = path.partition("/")[2]
+        if column in values:
+            return as_picture(values[column])
+        column, _, item = column.rpartition("/")
+        return as_picture(values[column][int(item)])
+
+
+def as_picture(value: Any) -> Picture:
+    if isinstance(value, Mapping):
+        value = value.get("bytes")
+    if isinstance(value, Image.Image):
+        return value
+    if isinstance(value, bytes | bytearray | memoryview | None):
+        return bytes(value or b"")
+    array = np.asarray(value)
+    if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] not in (1, 3, 4):
+        array = array.transpose(1, 2, 0)
+    if array.dtype != np.uint8 or array.ndim not in (2, 3) or array.shape[2:] > (4,):
+        raise DataError(
+            "an image must be encoded bytes, a Pillow image or a uint8 array; "
+            f"got {type(value).__name__} of {array.dtype} {array.shape}. Remove any transform."
+        )
+    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+
+def _is_hugging_face(dataset: Any) -> bool:
+    return "datasets" in sys.modules and isinstance(
+        dataset, getattr(sys.modules["datasets"], "Dataset", ())
+    )
+
+
+def _undecoded(dataset: Any) -> Any:
+    """The same rows with images as bytes, which are decoded faster and more strictly here."""
+    if not _is_hugging_face(dataset) or dataset.format["type"] == "custom":
+        return dataset
+    kind = sys.modules["datasets"].Image
+    for column, feature in dataset.features.items():
+        if isinstance(feature, kind):
+            dataset = dataset.cast_column(column, kind(decode=False))
+    return dataset.with_format(None) if dataset.format["type"] else dataset

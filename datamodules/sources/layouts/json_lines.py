@@ -1,0 +1,85 @@
+"""JSON Lines: LongCat's manifests, and Hugging Face's metadata.jsonl."""
+
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from datamodules.sources.index import Records
+from datamodules.sources.layouts.rows import RowReader
+from datamodules.sources.layouts.text import blocks, json_rows
+from datamodules.sources.records import Reading, schema
+
+_TYPES = {str: pa.string(), int: pa.float64(), float: pa.float64(), bool: pa.bool_()}
+
+
+def read(path: Path, reading: Reading) -> Records:
+    reader = RowReader(reading, "JSON Lines")
+    for first, block in blocks(path, reading):
+        if (table := _read_at_once(first, block, reader)) is not None:
+            yield from table.to_batches()
+            continue
+        for number, row in json_rows(first, block, reading):
+            yield from reader.read(number, row)
+    yield from reader.finish()
+
+
+def _read_at_once(first: int, block: bytes, reader: RowReader) -> pa.Table | None:
+    """A block of plain, regular rows through Arrow's parser, which is many times faster.
+
+    At the least irregularity it gives None, and the block is read line by line. That is where
+    all tolerance and all error messages are.
+    """
+    ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n"))
+    if not len(ends) or np.diff(ends, prepend=0).max() > reader.reading.options.limits.line_bytes:
+        return None
+    line = block[: ends[0]]
+    _, row = next(json_rows(first, line, reader.reading), (0, None))
+    if not isinstance(row, dict):
+        return None
+    columns = reader.columns(first, row)
+    if reader.shape not in ("images with text", "pairs"):
+        return None
+    try:
+        types = pa.schema({name: _TYPES[type(value)] for name, value in json.loads(line).items()})
+        options = pyarrow.json.ParseOptions(
+            explicit_schema=types, unexpected_field_behavior="error"
+        )
+        table = pyarrow.json.read_json(io.BytesIO(block), parse_options=options)
+        table.validate(full=True)
+        if len(table) != len(ends):
+            return None
+        return _to_index(first, {field: table[name] for field, name in columns.items()})
+    except (KeyError, ValueError, pa.ArrowException):
+        return None
+
+
+def _to_index(first: int, fields: dict[str, pa.ChunkedArray]) -> pa.Table | None:
+    arrays = {field: column.combine_chunks() for field, column in fields.items()}
+    if any(array.null_count for array in arrays.values()):
+        return None
+    prompts, count = arrays.pop("prompt"), len(fields["prompt"])
+    sides = [arrays.pop(side, None) for side in ("height", "width")]
+    if any(array.type != pa.string() for array in (prompts, *arrays.values())):
+        return None
+    sizes = np.zeros((2, count), np.int32)
+    if None not in sides:
+        sizes = np.stack([side.cast(pa.int32()).to_numpy() for side in sides])
+        if sizes.min() < 2 or sizes.max() >= 10**9:
+            return None
+    captions = pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32), prompts)
+    index = [np.arange(first, first + count), captions, *sizes, np.full(count, -1, np.int32)]
+    for paths in arrays.values():
+        paths = pc.utf8_trim_whitespace(paths)
+        if pc.min(pc.binary_length(paths)).as_py() == 0:
+            return None
+        if b"\\" in paths.buffers()[2].to_pybytes():
+            paths = pc.replace_substring(paths, "\\", "/")
+        if pc.any(pc.starts_with(paths, "./")).as_py():
+            paths = pc.replace_substring_regex(paths, r"^\./", "", max_replacements=1)
+        index += [paths, np.full(count, -1), np.full(count, -1)]
+    return pa.table(index, schema=schema(len(arrays)))

@@ -1,0 +1,34 @@
+"""What every source offers."""
+
+from collections import Counter
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+
+
+class Source(Protocol):
+    name: str  # for messages
+    layout: str
+    digest: str  # of the records; it does not change when the data set moves
+
+    def __len__(self) -> int: ...
+
+    @property
+    def left_out(self) -> Counter[str]:
+        """How many rows of the user's data are not used, by reason."""
+
+    def usable(self) -> np.ndarray:
+        """For each record, False if it is known to be absent."""
+
+    def describe(self, index: int, slot: int = 0) -> str:
+        """Where the user finds this record, or one image of a pair."""
+
+    def files(self) -> list[pa.ChunkedArray]:
+        """Columns of the full names of each record's files, as `exclude` lists them."""
+
+    def groups(self) -> np.ndarray:
+        """A number for each record. Records that share one must not be split by `val_fraction`."""
+
+    def sizes(self) -> np.ndarray | None:
+        """The upright (height, width) of each record's image; 0 where that cannot be read."""

@@ -1,0 +1,1 @@
+"""The packed format: safetensors shards, Parquet indexes and a JSON manifest."""

@@ -1,0 +1,138 @@
+"""Opens a store: the indexes in memory, the shards mapped as they are needed."""
+
+from collections import Counter
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from datamodules.errors import DataError
+from datamodules.plan.buckets import Buckets
+from datamodules.plan.pool import NO_BUCKETS
+from datamodules.store.manifest import Manifest
+from datamodules.store.shards import KEYS, is_intact, map_shard
+
+_MAPPED_AT_ONCE = 30_000  # Linux allows a process 65,530 mappings
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root, self.manifest = root, Manifest.read(root)
+        for name, size in self.manifest.bytes.items():
+            if not (root / name).is_file() or (root / name).stat().st_size != size:
+                raise self.damaged(name)
+        prompts = self.table(self.manifest.prompts)
+        self._prompts = prompts["prompt"].combine_chunks()
+        self.prompt_places = np.stack([prompts[c].to_numpy() for c in ("shard", "row")], axis=1)
+        self._shard = lru_cache(_MAPPED_AT_ONCE)(self._map)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.root,)
+
+    @property
+    def buckets(self) -> Buckets:
+        sets = self.manifest.preprocessing["buckets"]
+        return Buckets(tuple(tuple(map(tuple, sizes)) for sizes in sets)) if sets else NO_BUCKETS
+
+    def items(self, places: np.ndarray) -> list[dict[str, np.ndarray]]:
+        """Views of the arrays at each (shard, row)."""
+        return [
+            {key: array[row] for key, array in self._shard(shard).items()}
+            for shard, row in places.tolist()
+        ]
+
+    def prompts(self, ids: np.ndarray) -> list[Any]:
+        return self._prompts.take(ids).to_pylist()
+
+    def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        if not is_intact(self.root / name):
+            raise self.damaged(name)
+        with pq.ParquetFile(self.root / name) as file:
+            return file.read(columns, use_threads=False)
+
+    def damaged(self, name: str) -> DataError:
+        return damaged_file(self.root / name)
+
+    def _map(self, shard: int) -> dict[str, np.ndarray]:
+        name = self.manifest.shards[shard]
+        try:
+            arrays = map_shard(self.root / name)
+            del arrays[KEYS]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise self.damaged(name) from error
+        return arrays
+
+
+class StoredSplit:
+    """A split's records, at the positions that they had in the source.
+
+    Draws are keyed by position, so they come out as they do from the live source.
+    """
+
+    layout = "packed store"
+
+    def __init__(self, store: Store, split: str) -> None:
+        self.store, self.name, self.left_out = store, f"{store.root} ({split})", Counter[str]()
+        entry = store.manifest.splits[split]
+        self.digest, self.fixed_caption = entry["digest"], entry["fixed_caption"]
+        self._file, self._length = entry["index"], entry["records"]
+        numbers = ["index", "bucket", "label", "height", "width", "group", "shards", "rows"]
+        index = store.table(self._file, [*numbers, "prompts"])
+        self.records = index["index"].to_numpy().astype(np.int32)
+        self.bucket_of = self._spread(index["bucket"].to_numpy()).astype(np.uint16)
+        self.labels = self._spread(index["label"].to_numpy())
+        self._sizes = self._spread(np.stack([index[c].to_numpy() for c in ("height", "width")], 1))
+        self._groups = index["group"].to_numpy()
+        places = np.stack([pc.list_flatten(index[c]).to_numpy() for c in ("shards", "rows")], 1)
+        # [record, role, flipped] gives (shard, row)
+        self.places = self._spread(places.reshape(len(index), len(store.manifest.roles), -1, 2))
+        self.prompt_ids = pc.list_flatten(index["prompts"]).to_numpy()
+        counts = self._spread(pc.list_value_length(index["prompts"]).to_numpy())
+        self.prompt_starts = np.concatenate([[0], np.cumsum(counts)])
+
+    def __len__(self) -> int:
+        return self._length
+
+    def usable(self) -> np.ndarray:
+        return self._spread(np.ones(len(self.records), bool))
+
+    def describe(self, index: int, slot: int = 0) -> str:
+        return self.files()[slot][index].as_py()
+
+    def files(self) -> list[pa.ChunkedArray]:
+        return self._files
+
+    def groups(self) -> np.ndarray:
+        groups = np.full(len(self), self._groups[0])
+        groups[self.records] = self._groups
+        return groups
+
+    def sizes(self) -> np.ndarray | None:
+        return self._sizes if self._sizes.any() else None
+
+    def content_hashes(self) -> dict[int, str]:
+        hashes = self.store.table(self._file, ["hash"])["hash"].to_pylist()
+        return dict(zip(self.records.tolist(), hashes, strict=True))
+
+    @cached_property
+    def _files(self) -> list[pa.ChunkedArray]:
+        files = self.store.table(self._file, ["files"])["files"]
+        files = files.take(self._spread(np.arange(len(self.records))))
+        return [pc.list_element(files, slot) for slot in range(len(self.store.manifest.roles))]
+
+    def _spread(self, values: np.ndarray) -> np.ndarray:
+        """From a value for each stored record to one for each position."""
+        spread = np.zeros((len(self), *values.shape[1:]), values.dtype)
+        spread[self.records] = values
+        return spread
+
+
+def damaged_file(path: Path) -> DataError:
+    return DataError(
+        f"{path} is missing, cut or altered: it does not match its checksum. Copy the store again, "
+        "or run the same `t2i pack` command, which redoes only what is damaged."
+    )

@@ -1,0 +1,10 @@
+"""The error that both packages raise. It lives here because this package is the lower one."""
+
+
+class DataError(ValueError):
+    """Something is wrong with the user's data or settings. The message says what to do."""
+
+
+def gist(error: BaseException) -> str:
+    """The first line of a library's error, to quote inside one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
