@@ -16,7 +16,7 @@ from datamodules.sources.features import FeatureSource, Text
 @dataclass(frozen=True)
 class FeatureBuilder:
     source: FeatureSource
-    latent_scale: float
+    latent_scaling: tuple[float, float]  # (scale, shift)
     empty: Text | None
     pixels: Pixels | None = None
     resolution: int = 0  # of the pixels
@@ -48,7 +48,9 @@ class FeatureBuilder:
                 self.pixels.fill(batch, rows, row, index, size)
 
         rows.read_each(read)
-        batch["latents"] = sample_latents(batch["latent_moments"], rows, SINGLE, self.latent_scale)
+        batch["latents"] = sample_latents(
+            batch["latent_moments"], rows, SINGLE, *self.latent_scaling
+        )
         if usual_text.prompt is not None:
             batch |= {"prompts": prompts} | ({} if rows.training else {"captions": captions})
         return batch

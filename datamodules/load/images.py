@@ -31,7 +31,7 @@ class Pixels:
         try:
             pixels = decode(self.source.picture(index, slot), self.source.limits, self.background)
         except BadRecord as error:
-            raise type(error)(f"{self.source.describe(index, slot)}: {error}") from error
+            raise error.at(self.source.describe(index, slot), slot) from error
         crop, offsets = cover(pixels, size, view)
         return {"images": crop, "original_sizes": pixels.shape[:2], "crop_offsets": offsets}
 

@@ -9,7 +9,7 @@ from datamodules.plan.draws import bits
 
 
 def sample_latents(
-    moments: torch.Tensor, rows: Rows, role: str, scale: float, shift: float = 0.0
+    moments: torch.Tensor, rows: Rows, role: str, scale: float, shift: float
 ) -> torch.Tensor:
     """(mean + std * noise - shift) * scale, with each record's own noise."""
     mean, log_variance = np.split(moments.numpy(), 2, axis=1)

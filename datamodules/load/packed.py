@@ -23,6 +23,11 @@ class PackedBuilder:
     hflip: float
     heavy: ClassVar = False
 
+    @property
+    def latent_scaling(self) -> tuple[float, float]:
+        manifest = self.source.store.manifest
+        return manifest.latent_scale, manifest.latent_shift
+
     def __call__(self, rows: Rows) -> dict[str, Any]:
         source, store, indices = self.source, self.source.store, rows.indices
         flipped = rows.chance("flip", self.hflip, indices).astype(int)
@@ -31,8 +36,9 @@ class PackedBuilder:
             items = store.items(source.places[indices, slot, flipped])
             values = _gather(self._cropped(items, rows))
             if "latent_moments" in values:
-                scaling = (store.manifest.latent_scale, store.manifest.latent_shift)
-                values["latents"] = sample_latents(values["latent_moments"], rows, role, *scaling)
+                values["latents"] = sample_latents(
+                    values["latent_moments"], rows, role, *self.latent_scaling
+                )
             for key in ("original_sizes", "crop_offsets") if role == REF else ():
                 del values[key]
             batch |= {key + role: value for key, value in values.items()}

@@ -21,6 +21,7 @@ class Rows:
     pool: Pool
     seed: int
     null_text_ratio: float
+    stand_ins: bool = True  # without them, a bad record is raised
     problems: dict[int, str] = field(default_factory=dict)  # why a record could not be read
 
     def __post_init__(self) -> None:
@@ -65,6 +66,8 @@ class Rows:
                         read(row, index)
                         break
                     except BadRecord as error:
+                        if not self.stand_ins:
+                            raise
                         self.problems[index] = str(error)
             else:
                 raise DataError(

@@ -46,17 +46,14 @@ class Split:
     def only(self, records: np.ndarray) -> "Split":
         return replace(self, pool=replace(self.pool, records=records))
 
-    def rows(self, step: Step, rank: int, training: bool) -> Rows:
-        return Rows(step, rank, training, self.pool, self.seed, self.null_text_ratio)
-
     def alone(self, index: int) -> Step:
         """A step of just this record, in its own bucket."""
         bucket = int(self.pool.bucket_of[index])
         size = self.pool.buckets.sizes[bucket]
         return Step(np.array([[index]]), size if size[0] else None, bucket, 0, 0)
 
-    def load(self, step: Step, rank: int, training: bool) -> Loaded:
-        rows = self.rows(step, rank, training)
+    def load(self, step: Step, rank: int, training: bool, *, stand_ins: bool = True) -> Loaded:
+        rows = Rows(step, rank, training, self.pool, self.seed, self.null_text_ratio, stand_ins)
         batch = self.build(rows)
         batch["text_dropped"] = rows.dropped(rows.indices)
         if training:

@@ -92,7 +92,7 @@ class _FeatureDataModule(BaseDataModule):
                 )
         pixels = Pixels(source.images) if source.images else None
         return Split.of(
-            source, FeatureBuilder(source, self.latent_scale, empty, pixels, resolution)
+            source, FeatureBuilder(source, (self.latent_scale, 0.0), empty, pixels, resolution)
         )
 
 

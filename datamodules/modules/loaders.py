@@ -79,6 +79,10 @@ class OwnProgress:
     def move_to(self, position: Position) -> None:
         self._reached = self._next = position
 
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self._next.epoch:
+            self.move_to(Position(epoch))
+
     def start(self) -> Position:
         self._reached, self._next = self._next, Position(self._next.epoch + 1)
         return self._reached
@@ -109,9 +113,7 @@ class TrainLoader:
         start, length = self.progress.start(), len(self)
         plan = self.run.rest(start)[: max(0, int(min(length, self.progress.limit())) - start.step)]
         for step, batch in enumerate(self.feed.batches(plan), start.step + 1):
-            self.progress.note(
-                replace(start, step=step) if step < length else Position(start.epoch + 1)
-            )
+            self.progress.note(replace(start, step=step, finished=step == length))
             yield batch
 
     def state_dict(self) -> dict[str, Any]:
@@ -124,8 +126,8 @@ class TrainLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass that epoch, keeping a loaded position in it. It is never required."""
-        if isinstance(self.progress, OwnProgress) and epoch != self.progress.reached().epoch:
-            self.progress.move_to(Position(epoch))
+        if isinstance(self.progress, OwnProgress):
+            self.progress.set_epoch(epoch)
 
     @property
     def sampler(self) -> "TrainLoader":

@@ -21,11 +21,15 @@ FORMAT, VERSION = "t2i-datamodules", 1
 
 @dataclass(frozen=True)
 class Position:
-    """The next step to take."""
+    """A point in the data: after `step` steps of an epoch."""
 
     epoch: int = 0
     step: int = 0
     history: tuple[Stretch, ...] = ()  # this epoch's earlier parts, if the batching has changed
+    finished: bool = False  # the epoch ended there, be it by limit_train_batches
+
+    def onward(self) -> "Position":
+        return Position(self.epoch + 1) if self.finished else self
 
 
 def fingerprint(splits: Sequence[Split]) -> dict[str, Any]:
@@ -69,6 +73,7 @@ class Run:
             "fingerprint": self.fingerprint,
             "epoch": position.epoch,
             "step": position.step,
+            "finished": position.finished,
             "batching": list(astuple(self.batching)),
             "history": [[list(astuple(batching)), stop] for batching, stop in position.history],
         }
@@ -79,6 +84,7 @@ class Run:
             return _afresh("The checkpoint has no position in the data")
         assert state is not None
         position, batching = read_state(state)
+        position = position.onward()
         if found := ranks.differences(state["fingerprint"], self.fingerprint, "then", "now"):
             if self.restart_on_change:
                 return _afresh("The data, buckets or seed have changed since the checkpoint")
@@ -119,7 +125,8 @@ def read_state(state: Mapping[str, Any]) -> tuple[Position, Batching]:
             f"version {VERSION}. Upgrade t2i-datamodules."
         )
     history = tuple((Batching(*batching), stop) for batching, stop in state["history"])
-    return Position(state["epoch"], state["step"], history), Batching(*state["batching"])
+    position = Position(state["epoch"], state["step"], history, state["finished"])
+    return position, Batching(*state["batching"])
 
 
 def _afresh(reason: str) -> Position | None:

@@ -64,9 +64,8 @@ class TrainerProgress(Callback):
             return self._at(epochs.processed, 0)  # type: ignore[attr-defined]
         # Epochs *started*: one that max_steps cuts short counts as processed and completed.
         started = epochs.started  # type: ignore[attr-defined]
-        if step >= self.limit() or (batches.is_last_batch and step == batches.current.ready):
-            return self._at(started, 0)
-        return self._at(started - 1, step)
+        finished = step >= self.limit() or (batches.is_last_batch and step == batches.current.ready)
+        return replace(self._at(started - 1, step), finished=finished)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

@@ -77,7 +77,7 @@ class Buckets:
 
     def nearest(self, image_sizes: np.ndarray, ids: range) -> np.ndarray:
         """The bucket among `ids` that is nearest by log aspect ratio. Unknown sizes are square."""
-        ratios = np.array([w / h for h, w in self.sizes[ids.start : ids.stop]])
+        ratios = np.array([w / max(h, 1) for h, w in self.sizes[ids.start : ids.stop]])
         # Products and quotients round alike on every machine; logarithms do not.
         borders = np.sqrt(ratios[:-1] * ratios[1:])
         known = np.maximum(image_sizes, 1)

@@ -12,10 +12,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError
-from datamodules.sources.layouts.text import decode
+from datamodules.sources.layouts.text import decode, head
 from datamodules.sources.source import Source
 
 log = logging.getLogger(__name__)
+
+_HEADING = "# Files for exclude=, found by t2i check"
+
+
+def is_list(path: Path) -> bool:
+    return head(path).startswith(_HEADING)
 
 
 def write_list(path: Path, names: Iterable[str]) -> None:
@@ -23,7 +29,7 @@ def write_list(path: Path, names: Iterable[str]) -> None:
         return name.isprintable() and name == name.strip() and not name.startswith('"')
 
     lines = (name if plain(name) else json.dumps(name) for name in dict.fromkeys(names))
-    path.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
+    path.write_text("".join(line + "\n" for line in (_HEADING, *lines)), encoding="utf-8")
 
 
 def read_list(path: Path) -> list[str]:
@@ -36,7 +42,7 @@ def read_list(path: Path) -> list[str]:
         with suppress(ValueError):
             line = json.loads(line) if line.startswith('"') else line
         names.append(line)
-    return names
+    return [name for name in names if name != _HEADING]
 
 
 def excluded(sources: Sequence[Source], names: Sequence[str | Path]) -> list[np.ndarray]:

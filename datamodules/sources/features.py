@@ -158,6 +158,7 @@ def _floats(value: Any, dimensions: int, what: str, path: Path) -> np.ndarray:
     if not np.isfinite(value).all():
         raise BadRecord(
             f"{path}: non-finite values (NaN or inf) in {what}. Extract it again in float32, or "
-            "exclude it."
+            "exclude it.",
+            "non-finite",
         )
     return value.astype(np.float32, copy=False)

@@ -41,7 +41,9 @@ def open_image(data: Picture | IO[bytes], limits: Limits) -> Image.Image:
     else:
         image = _open(io.BytesIO(data) if isinstance(data, bytes) else data)
     if image.width * image.height > limits.pixels:
-        raise BadRecord(f"{image.width}x{image.height} pixels is {limits.exceeded('pixels')}")
+        raise BadRecord(
+            f"{image.width}x{image.height} pixels is {limits.exceeded('pixels')}", "too large"
+        )
     if not image.width or not image.height:
         raise damaged("it has no pixels")
     return image

@@ -29,7 +29,7 @@ def read_npy(path: Path, limits: Limits) -> Any:
             data = file.read()
         return _parse(data, limits)
     except BadRecord as error:
-        raise type(error)(f"{path}: {error}") from error
+        raise error.at(path) from error
 
 
 def _parse(data: bytes, limits: Limits) -> Any:
@@ -61,7 +61,7 @@ def _view(data: Any, dtype: np.dtype, shape: Any, fortran: bool, limits: Limits)
 
 def _check_size(size: int, limits: Limits) -> None:
     if size > limits.array_bytes:
-        raise BadRecord(f"{size:,} bytes is {limits.exceeded('array_bytes')}")
+        raise BadRecord(f"{size:,} bytes is {limits.exceeded('array_bytes')}", "too large")
 
 
 class _Call:

@@ -27,11 +27,6 @@ MISSING = -1  # as a scanned size
 _WATCH_EACH_FILE_UP_TO = 50_000
 
 
-class MissingFile(BadRecord):
-    def __init__(self, message: str = "no such file. Restore it, or exclude it.") -> None:
-        super().__init__(message)
-
-
 @contextmanager
 def open_file(path: str | Path) -> Iterator[IO[bytes]]:
     """Opens a record's file. Failing to open or read it makes a bad record."""
@@ -41,7 +36,7 @@ def open_file(path: str | Path) -> Iterator[IO[bytes]]:
         with open(path, "rb") as file:
             yield file
     except (FileNotFoundError, NotADirectoryError) as error:
-        raise MissingFile from error
+        raise BadRecord("no such file. Restore it, or exclude it.", "missing") from error
     except OSError as error:
         raise BadRecord(f"cannot be read ({error.strerror}). Mend that, or exclude it.") from error
 
@@ -180,7 +175,7 @@ class Part:
             with open_file(self.file_name(ref)) as file:
                 return upright_size(file, self.limits)
         except BadRecord as error:  # loading will report it
-            return (MISSING, MISSING) if isinstance(error, MissingFile) else UNKNOWN
+            return (MISSING, MISSING) if error.kind == "missing" else UNKNOWN
 
 
 def folders_of(paths: pa.ChunkedArray) -> pa.Array:

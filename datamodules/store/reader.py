@@ -19,12 +19,21 @@ from datamodules.store.shards import KEYS, is_intact, map_shard
 _MAPPED_AT_ONCE = 30_000  # Linux allows a process 65,530 mappings
 
 
+class DamagedStore(DataError):
+    @classmethod
+    def at(cls, path: Path) -> "DamagedStore":
+        return cls(
+            f"{path} is missing, cut or altered: it does not match its checksum. Copy the store "
+            "again, or run the same `t2i pack` command, which redoes only what is damaged."
+        )
+
+
 class Store:
     def __init__(self, root: Path) -> None:
         self.root, self.manifest = root, Manifest.read(root)
         for name, size in self.manifest.bytes.items():
             if not (root / name).is_file() or (root / name).stat().st_size != size:
-                raise self.damaged(name)
+                raise DamagedStore.at(self.root / name)
         prompts = self.table(self.manifest.prompts)
         self._prompts = prompts["prompt"].combine_chunks()
         self.prompt_places = np.stack([prompts[c].to_numpy() for c in ("shard", "row")], axis=1)
@@ -50,12 +59,9 @@ class Store:
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         if not is_intact(self.root / name):
-            raise self.damaged(name)
+            raise DamagedStore.at(self.root / name)
         with pq.ParquetFile(self.root / name) as file:
             return file.read(columns, use_threads=False)
-
-    def damaged(self, name: str) -> DataError:
-        return damaged_file(self.root / name)
 
     def _map(self, shard: int) -> dict[str, np.ndarray]:
         name = self.manifest.shards[shard]
@@ -63,7 +69,7 @@ class Store:
             arrays = map_shard(self.root / name)
             del arrays[KEYS]
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise self.damaged(name) from error
+            raise DamagedStore.at(self.root / name) from error
         return arrays
 
 
@@ -129,10 +135,3 @@ class StoredSplit:
         spread = np.zeros((len(self), *values.shape[1:]), values.dtype)
         spread[self.records] = values
         return spread
-
-
-def damaged_file(path: Path) -> DataError:
-    return DataError(
-        f"{path} is missing, cut or altered: it does not match its checksum. Copy the store again, "
-        "or run the same `t2i pack` command, which redoes only what is damaged."
-    )

@@ -68,12 +68,12 @@ def choose_shape(row: Mapping[str, Any], options: Options) -> str:
         if paired and "img_path" not in present:
             raise DataError("these are preference pairs. Use DPOPairDataModule.")
         return "images with text"
-    if not paired and "img_path" in present:
+    if not paired:
         raise NoPairs(
             'no "img_path_win" and "img_path_lose", nor any other layout of pairs (found '
             f"{_listed(row)}). Use ImageTextDataModule, or pass columns={{...}}."
         )
-    return paired[0] if paired else "pairs"
+    return paired[0]
 
 
 def match_columns(row: Mapping[str, Any], shape: str, chosen: Mapping[str, str]) -> dict[str, str]:

@@ -1,0 +1,56 @@
+"""The `t2i` command. Each sub-command is a module with `main(args)`, imported only when used."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from datamodules.errors import DataError, nearest
+
+COMMANDS = {
+    "train": "train a model on any source, by config",
+    "demo": "draw a small data set in each layout",
+    "check": "load every record, and list the problems",
+    "plan": "show what an epoch feeds any number of ranks, without decoding",
+    "preview": "draw the batch of any step as a contact sheet",
+    "pack": "store latents, tokens, embeddings or pixels for fast training",
+}
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    name, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
+    if name in ("-h", "--help"):
+        print("usage: t2i COMMAND [--help] ...\n")
+        print("\n".join(f"  {command:9}{summary}" for command, summary in COMMANDS.items()))
+        return
+    if name not in COMMANDS:
+        hint = nearest(name, COMMANDS) or ", ".join(COMMANDS)
+        sys.exit(f't2i: error: there is no command "{name}". Try {hint}.')
+    _report_plainly()
+    try:
+        import_module(f"{__name__}.{name}").main(rest)
+    except DataError as error:
+        if os.environ.get("T2I_TRACEBACK"):
+            raise
+        sys.exit(f"t2i {name}: error: {error}")
+
+
+def _report_plainly() -> None:
+    """This package's logs and warnings are for the user, so they come without a source line."""
+    log = logging.getLogger("datamodules")
+    if not log.handlers:
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.INFO)
+        log.propagate = False
+    usual, package = warnings.formatwarning, os.path.dirname(os.path.dirname(__file__))
+
+    def format_warning(message: Any, category: Any, filename: str, *rest: Any, **named: Any) -> str:
+        ours = filename.startswith(package)
+        return (
+            f"Warning: {message}\n" if ours else usual(message, category, filename, *rest, **named)
+        )
+
+    warnings.formatwarning = format_warning  # type: ignore[assignment]

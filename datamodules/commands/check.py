@@ -1,0 +1,117 @@
+"""Loads every record as training would, and lists the problems. Exits with 1 on any error."""
+
+import json
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from datamodules.commands.options import Parser
+from datamodules.errors import DataError
+
+if TYPE_CHECKING:
+    from datamodules.modules.base import BaseDataModule
+
+_WARNINGS_SHOWN = 10  # of each kind
+
+
+def parser() -> Parser:
+    parser = Parser("check", __doc__)
+    parser.add_argument("path", metavar="PATH", nargs="?", help="a manifest, folder, glob or store")
+    parser.data_option(required=False)
+    parser.option("json", "print the report as JSON", action="store_true")
+    parser.option(
+        "write-exclude", "list the files with errors, for exclude=", metavar="FILE", type=Path
+    )
+    return parser
+
+
+def main(args: list[str]) -> None:
+    options = (own := parser()).parse(args)
+    if (options.path is None) == (options.data is None):
+        raise DataError("Give either a PATH or --data CONFIG.")
+    data = own.open(options.data if options.path is None else options.path)
+    if options.write_exclude:
+        _refuse_to_overwrite(options.write_exclude, data)
+    report = _report(data)
+    print(json.dumps(report, indent=1) if options.json else _as_text(report))
+    if options.write_exclude:
+        from datamodules.sources.exclude import write_list
+
+        errors = (p for p in report["problems"] if p["severity"] == "error" and p["file"])
+        write_list(options.write_exclude, (problem["file"] for problem in errors))
+    if report["errors"]:
+        sys.exit(1)
+
+
+def _refuse_to_overwrite(path: Path, data: "BaseDataModule") -> None:
+    from datamodules.sources.exclude import is_list
+
+    if not path.parent.is_dir():
+        raise DataError(f"There is no folder {path.parent} to write {path.name} into.")
+    if path.exists() and (data.exclude is not None or not is_list(path)):
+        raise DataError(f"{path} exists, and what it holds would be lost. Name a new file.")
+
+
+def _report(data: "BaseDataModule") -> dict[str, Any]:
+    from datamodules.inspection import Problem, inspect_splits, inspect_store
+    from datamodules.store.reader import DamagedStore, StoredSplit
+
+    splits, problems = [], []
+    try:
+        splits = [
+            (f"{name} {number}" if data._is_mix else name, split)
+            for name, own in data._splits._asdict().items()
+            for number, split in own.items()
+        ]
+        sources = (split.source for _, split in splits)
+        for store in {source.store for source in sources if isinstance(source, StoredSplit)}:
+            problems += inspect_store(store)
+        if not any(problem.kind == "checksum" for problem in problems):
+            problems += inspect_splits(
+                splits, data._cores if data.num_workers is None else data.num_workers
+            )
+    except DamagedStore as error:
+        problems.append(Problem("error", "checksum", str(error)))
+    errors = sum(problem.severity == "error" for problem in problems)
+    return {
+        "splits": {
+            name: {
+                "source": split.source.name,
+                "layout": split.source.layout,
+                "records": len(split.pool.records),
+                "left_out": dict(+split.source.left_out),
+            }
+            for name, split in splits
+        },
+        "errors": errors,
+        "warnings": len(problems) - errors,
+        "problems": [problem._asdict() for problem in problems],
+    }
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    lines = []
+    for name, split in report["splits"].items():
+        left_out = "".join(f", left out {n} {why}" for why, n in split["left_out"].items())
+        lines.append(
+            f"{name}: {split['records']} records{left_out} ({split['layout']}) in {split['source']}"
+        )
+    kinds = defaultdict(list)
+    for problem in report["problems"]:
+        kinds[problem["severity"], problem["kind"]].append(problem["message"])
+    for (severity, kind), messages in sorted(kinds.items()):
+        shown = messages if severity == "error" else messages[:_WARNINGS_SHOWN]
+        lines += [
+            "",
+            f"{severity}: {kind} ({len(messages)})",
+            *(f"  {_printable(m)}" for m in shown),
+        ]
+        if len(shown) < len(messages):
+            lines.append(f"  ... and {len(messages) - len(shown)} more; --json lists them all.")
+    return "\n".join([*lines, "", f"{report['errors']} errors, {report['warnings']} warnings"])
+
+
+def _printable(text: str) -> str:
+    """A file's name must not be able to steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -1,0 +1,121 @@
+"""Finds config files, and builds a DataModule from one, or from the path of some data."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.cli import LightningArgumentParser
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+import datamodules
+from datamodules.commands.options import ShortErrors
+from datamodules.errors import DataError, gist
+from datamodules.modules.base import BaseDataModule
+from datamodules.sources.index import NoRecords
+from datamodules.sources.records import NoPairs
+from datamodules.store.manifest import is_store
+
+log = logging.getLogger(__name__)
+
+DEMO = "t2i-demo"  # the folder that the bundled configs read, made on first use
+PARSER_OPTIONS = {"parser_mode": "omegaconf", "allow_abbrev": False}
+
+
+class ConfigParser(ShortErrors, LightningArgumentParser): ...
+
+
+def find_config(name: str, kind: str = "") -> Path | None:
+    """The file of that name, or else the bundled one: `dpo`, `dpo.yaml` or `configs/dpo.yaml`."""
+    package = Path(datamodules.__file__).parent
+    bundled = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    if name.endswith((".yaml", ".yml")) and Path(name).expanduser().is_file():
+        return Path(name).expanduser()
+    short = name.removeprefix("configs/").removeprefix(f"{kind}/").removesuffix(".yaml")
+    if re.fullmatch(r"\w+", short) and not Path(name).exists():
+        if (path := bundled / kind / f"{short}.yaml").is_file():
+            return path
+    elif not name.endswith((".yaml", ".yml")):
+        return None
+    if not name.endswith((".yaml", ".yml")) and not name.startswith("configs/"):
+        return None
+    names = ", ".join(sorted(path.stem for path in (bundled / kind).glob("*.yaml")))
+    raise DataError(f"There is no config {name}. The bundled ones are {names}.")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise DataError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict):
+        raise DataError(f"{path} is not a config: it should hold `name: value` lines.")
+    return content
+
+
+def make_demo_if_used(config: Any) -> None:
+    if not Path(DEMO).exists() and any(text.startswith(DEMO + "/") for text in _strings(config)):
+        from datamodules.demo import make_demo
+
+        log.info(f"Drawing the demo data into {DEMO}/ ...")
+        make_demo(Path(DEMO))
+
+
+def open_data(given: str, overrides: Sequence[str]) -> BaseDataModule:
+    """`given` is a data config, a training config or the path of data. Overrides are `--data.X`."""
+    if path := find_config(given, "data") or find_config(given):
+        return _build(_data_section(path), overrides)
+    root = Path(given).expanduser()
+    if is_store(root):
+        return _build(_section("PackedDataModule", root=given), overrides)
+    if (root / "img_text_pair.jsonl").is_file():
+        return _build(_section("JDBFeatureDataModule", root=given), overrides)
+    if any(next((root / split).glob("[0-9]*_[0-9].npy"), None) for split in ("train", "val")):
+        return _build(_section("MSCOCOFeatureDataModule", root=given), overrides)
+    try:
+        data = _build(_section("DPOPairDataModule", train=given), overrides)
+        _ = data._splits
+    except (NoPairs, NoRecords):
+        data = _build(_section("ImageTextDataModule", train=given), overrides)
+    return data
+
+
+def _section(name: str, **arguments: str) -> dict[str, Any]:
+    return {"class_path": f"datamodules.{name}", "init_args": arguments}
+
+
+def _data_section(path: Path) -> Any:
+    content = read_config(path)
+    if isinstance(content.get("data"), str):
+        return _data_section(path.parent / content["data"])
+    try:
+        config = OmegaConf.create(content)
+        return OmegaConf.to_container(config.get("data", config), resolve=True)
+    except (OmegaConfBaseException, ValueError) as error:
+        raise DataError(f"{path}: {gist(error)}. It needs class_path and init_args.") from error
+
+
+def _build(section: Any, overrides: Sequence[str]) -> BaseDataModule:
+    parser = ConfigParser(prog="t2i", allow_abbrev=False)
+    parser.add_subclass_arguments(LightningDataModule, "data", required=True)
+    config = parser.parse_args(["--data", json.dumps(section), *overrides])
+    make_demo_if_used(config.as_dict())
+    data = parser.instantiate(config).data
+    if not isinstance(data, BaseDataModule):
+        raise DataError(f"{type(data).__name__} is not one of this package's DataModules.")
+    return data
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if hasattr(value, "as_dict"):
+        value = value.as_dict()
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+    elif isinstance(value, str | Path):
+        yield str(value)

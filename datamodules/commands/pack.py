@@ -1,0 +1,69 @@
+"""Stores latents, tokens, text embeddings or pixels. Run it again to redo only what is stale."""
+
+from dataclasses import fields
+from pathlib import Path
+
+from datamodules.commands.options import Parser, positive
+from datamodules.errors import DataError, gist
+
+
+def parser() -> Parser:
+    parser = Parser("pack", __doc__)
+    parser.data_option()
+    parser.option(
+        "out", "the store: a new folder, or an earlier store", required=True, metavar="DIR"
+    )
+    parser.option("vae", "a diffusers AutoencoderKL, by hub name or folder", metavar="MODEL")
+    parser.option("text-encoder", "a CLIP or T5 model, by hub name or folder", metavar="MODEL")
+    parser.option(
+        "text-scale",
+        "multiplies the embeddings; CrossFlow's T5 has 10",
+        type=float,
+        default=1.0,
+        metavar="X",
+    )
+    parser.option("vqgan", "a VQGAN checkpoint, or a diffusers VQModel", metavar="CHECKPOINT")
+    parser.option("vqgan-config", "its YAML, if that is not beside it", metavar="FILE")
+    parser.option(
+        "precision", "that the encoders run in", choices=["32", "bf16", "16"], default="32"
+    )
+    parser.option(
+        "dtype",
+        "that floats are stored in",
+        choices=["float32", "float16", "bfloat16"],
+        default="float32",
+    )
+    parser.option("preview-prompts", "prompts to keep for sampling", nargs="+", metavar="TEXT")
+    parser.option(
+        "shard-size", "items in a shard (default: about 128 MB)", type=positive, metavar="N"
+    )
+    parser.option("accelerator", "as in Lightning", default="auto", metavar="NAME")
+    parser.option("devices", "processes on each node", type=positive, default=1, metavar="N")
+    parser.option(
+        "num-nodes", "nodes, all of which must see --out", type=positive, default=1, metavar="N"
+    )
+    return parser
+
+
+def main(args: list[str]) -> None:
+    options = (own := parser()).parse(args)
+    data = own.open(options.data)
+    from lightning.fabric import Fabric
+
+    from datamodules.pack.encoders import Settings
+    from datamodules.pack.packer import pack
+
+    settings = Settings(**{field.name: getattr(options, field.name) for field in fields(Settings)})
+    strategy = "ddp" if options.devices * options.num_nodes > 1 else "auto"
+    try:
+        fabric = Fabric(
+            accelerator=options.accelerator,
+            strategy=strategy,
+            devices=options.devices,
+            num_nodes=options.num_nodes,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise DataError(f"{gist(error)}. Check --accelerator and --devices.") from error
+    fabric.launch()
+    root = Path(options.out).expanduser().absolute()
+    pack(data, root, settings, fabric.device, shard_size=options.shard_size)

@@ -1,0 +1,70 @@
+"""Shows what one epoch feeds any number of ranks. It decodes nothing."""
+
+import json
+from typing import Any
+
+from datamodules.commands.options import Parser, natural, positive
+
+_BAR = 30
+
+
+def parser() -> Parser:
+    parser = Parser("plan", __doc__)
+    parser.data_option()
+    parser.option("world-size", "the number of ranks", type=positive, default=1, metavar="N")
+    parser.option("epoch", "the epoch", type=natural, default=0, metavar="N")
+    parser.option("json", "print the figures as JSON", action="store_true")
+    return parser
+
+
+def main(args: list[str]) -> None:
+    options = (own := parser()).parse(args)
+    data = own.open(options.data)
+    from datamodules.plan.summary import summarize
+
+    plan = data._schedule().epoch(options.epoch, data._batching(options.world_size))
+    sources = [
+        {"source": split.source.name}
+        | summarize(plan[plan.table["source"] == number], split.pool, split.source.sizes())
+        for number, split in data._splits.train.items()
+    ]
+    report = {
+        "world_size": options.world_size,
+        "epoch": options.epoch,
+        "steps_per_epoch": len(plan),
+        **{
+            key: sum(source[key] for source in sources)
+            for key in ("records", "delivered", "missed")
+        },
+        "sources": sources,
+    }
+    print(json.dumps(report, indent=1) if options.json else _as_text(report))
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    lines = [
+        f"Epoch {report['epoch']} at world size {report['world_size']}: "
+        f"{report['steps_per_epoch']:,} steps"
+    ]
+    for source in report["sources"]:
+        lines += [
+            "",
+            source["source"],
+            f"{'bucket':>11}{'records':>11}{'batches':>9}{'pooled in':>11}",
+        ]
+        most = max(bucket["records"] for bucket in source["buckets"])
+        for bucket in source["buckets"]:
+            size = "x".join(map(str, bucket["size"] or ["as stored"]))
+            bar = "#" * -(-_BAR * bucket["records"] // most)
+            counts = f"{bucket['records']:>11,}{bucket['batches']:>9,}{bucket['pooled_in']:>11,}"
+            lines.append(f"{size:>11}{counts}  {bar}".rstrip())
+        lines.append(
+            f"{source['steps']:,} steps deliver {source['delivered']:,} samples of "
+            f"{source['records']:,} records; the epoch misses {source['missed']:,}."
+        )
+        if source["cropped_share"] is not None:
+            lines.append(
+                f"{source['cropped_share']:.1%} of the area is cropped away, and "
+                f"{source['upscaled_share']:.1%} of the images are upscaled."
+            )
+    return "\n".join(lines)

@@ -1,0 +1,114 @@
+"""Trains any LightningModule on any source, by config. With no arguments, it runs the demo."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from datamodules.callbacks.throughput import ThroughputCallback
+from datamodules.callbacks.vqgan import VQGANTokenizationCallback
+from datamodules.commands.configs import (
+    PARSER_OPTIONS,
+    ConfigParser,
+    find_config,
+    make_demo_if_used,
+    read_config,
+)
+from datamodules.errors import DataError
+
+log = logging.getLogger(__name__)
+
+
+class TrainCLI(LightningCLI):
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        # Not Lightning's own --ckpt_path, which lets saved values override the command line.
+        text = 'The checkpoint to resume from. "last" is the newest of this run\'s folder, if any.'
+        parser.add_argument("--ckpt_path", type=str | None, default=None, help=text)
+        # Not among trainer.callbacks, since a later config's list replaces an earlier one's.
+        parser.add_class_arguments(
+            VQGANTokenizationCallback, "vqgan", instantiate=False, skip={"checkpoint"}
+        )
+        text = "A VQGAN checkpoint. With one, batches get image_tokens."
+        parser.add_argument("--vqgan.checkpoint", type=str | None, default=None, help=text)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(args)  # without Lightning's warning about sys.argv
+
+    def before_instantiate_classes(self) -> None:
+        make_demo_if_used(self.config)
+
+    def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Callback]) -> Trainer:
+        own: list[Callback] = [ThroughputCallback(), _FinalCheckpoint()]
+        if self.config.vqgan.checkpoint:
+            own.insert(0, VQGANTokenizationCallback(**self.config.vqgan.as_dict()))
+        return super()._instantiate_trainer(config, [*callbacks, *own])
+
+
+class _FinalCheckpoint(Callback):
+    """Periodic checkpoints miss the steps after the last period."""
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        folder = getattr(trainer.checkpoint_callback, "dirpath", None)
+        if folder and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            trainer.save_checkpoint(path := f"{folder}/last.ckpt")
+            if trainer.is_global_zero:
+                log.info(f"Saved {path}")
+
+
+def main(args: list[str]) -> None:
+    # A resumed run logs into a new version's folder on purpose.
+    warnings.filterwarnings("ignore", "The dirpath has changed from")
+    cli = TrainCLI(
+        args=_resolved(args),
+        run=False,
+        seed_everything_default=0,
+        parser_class=ConfigParser,
+        parser_kwargs={"prog": "t2i train", "description": __doc__, **PARSER_OPTIONS},
+        save_config_kwargs={"overwrite": True},
+    )
+    checkpoint = _find_checkpoint(cli.config.ckpt_path, cli.trainer)
+    cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint)
+
+
+def _resolved(args: list[str]) -> list[str]:
+    """The arguments with bundled configs found, after flow.yaml if they name no model."""
+    resolved, has_model = [], False
+    for option, value in _options(args):
+        path = None
+        if value and option in ("--config", "-c"):
+            path = find_config(value)
+            has_model |= path is None or "model" in read_config(path)
+        elif value and option == "--data":
+            path = find_config(value, "data")
+            if path and "class_path" in read_config(path):
+                resolved.append("--data=null")  # or the earlier source's settings would linger
+        has_model |= option == "--model"
+        resolved += [option] if value is None else [option, str(path or value)]
+    return resolved if has_model else ["--config", str(find_config("configs/flow.yaml")), *resolved]
+
+
+def _options(args: list[str]) -> Iterator[tuple[str, str | None]]:
+    words = iter(args)
+    for word in words:
+        option, equals, value = word.partition("=")
+        if option in ("--config", "-c", "--data", "--model"):
+            yield option, value if equals else next(words, None)
+        else:
+            yield word, None
+
+
+def _find_checkpoint(given: str | None, trainer: Trainer) -> str | None:
+    if given != "last":
+        if given and "://" not in given and not Path(given).exists():
+            raise DataError(f'There is no checkpoint {given}. Give a path, or "last".')
+        return given
+    folder = Path(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir)
+    found = [*folder.glob("*.ckpt"), *folder.glob("**/checkpoints/*.ckpt")]
+    if not found:
+        log.info(f"There is no checkpoint in {folder} yet, so this run starts from the beginning.")
+        return None
+    return str(max(found, key=lambda path: path.stat().st_mtime_ns))
