@@ -9,17 +9,11 @@ trainer:
   devices: 1
   max_steps: 600
   gradient_clip_val: 1.0
-  log_every_n_steps: 10
+  log_every_n_steps: 5
   val_check_interval: 100 # batches, counted across epochs
   check_val_every_n_epoch: null
   enable_model_summary: false
-  logger:
-    class_path: lightning.pytorch.loggers.CSVLogger
-    init_args:
-      save_dir: ${trainer.default_root_dir}
-      name: ""
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
       init_args:
         every_n_train_steps: 100
-    - class_path: lightning.pytorch.callbacks.TQDMProgressBar

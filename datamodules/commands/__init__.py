@@ -32,10 +32,13 @@ def main(args: Sequence[str] | None = None) -> None:
     _report_plainly()
     try:
         import_module(f"{__name__}.{name}").main(rest)
-    except DataError as error:
-        if os.environ.get("T2I_TRACEBACK"):
+    except ValueError as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, DataError):  # jsonargparse wraps what __init__ raises
+            cause = cause.__cause__
+        if cause is None or os.environ.get("T2I_TRACEBACK"):
             raise
-        sys.exit(f"t2i {name}: error: {error}")
+        sys.exit(f"t2i {name}: error: {cause}")
 
 
 def _report_plainly() -> None:

@@ -1,21 +1,23 @@
 """Finds config files, and builds a DataModule from one, or from the path of some data."""
 
+import inspect
 import json
 import logging
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import datamodules
 from datamodules.commands.options import ShortErrors
-from datamodules.errors import DataError, gist
+from datamodules.errors import DataError, gist, nearest
 from datamodules.modules.base import BaseDataModule
 from datamodules.sources.index import NoRecords
 from datamodules.sources.records import NoPairs
@@ -25,27 +27,47 @@ log = logging.getLogger(__name__)
 
 DEMO = "t2i-demo"  # the folder that the bundled configs read, made on first use
 PARSER_OPTIONS = {"parser_mode": "omegaconf", "allow_abbrev": False}
+# What jsonargparse says about the alternatives that it tried, around the one line that matters.
+_UNION_NOISE = re.compile(
+    r"^\s*(- )?(Does not validate against|Subtypes:|Errors:|Given value|Expected a path but"
+    r"|Expected a <class 'NoneType'>).*\n?",
+    re.MULTILINE,
+)
 
 
-class ConfigParser(ShortErrors, LightningArgumentParser): ...
+class ConfigParser(ShortErrors, LightningArgumentParser):
+    def error(self, message: str, *_: Any) -> NoReturn:
+        if unknown := re.search(r"(?:Option|does not accept option) '([^']+)'", message):
+            name = unknown[1].rpartition(".")[2]
+            hint = nearest(name, self._names())
+            raise DataError(
+                f'there is no option "{name}".' + (f' Did you mean "{hint}"?' if hint else "")
+            )
+        message = re.sub(r'Parser key "([^"]+)":\s*', r"\1: ", re.sub(_UNION_NOISE, "", message))
+        super().error(" ".join(re.sub(r"(?m)(^|(?<=: ))\s*- ", "", message).split()))
+
+    def _names(self) -> set[str]:
+        """The options of the parser, and of every model and DataModule that is imported."""
+        names = {option.lstrip("-").rpartition(".")[2] for option in self._option_string_actions}
+        classes: list[type] = [LightningDataModule, LightningModule]
+        for each in classes:
+            classes += each.__subclasses__()
+            names |= set(inspect.signature(each.__init__).parameters)  # type: ignore[misc]
+        return names
 
 
-def find_config(name: str, kind: str = "") -> Path | None:
+def find_config(name: str) -> Path | None:
     """The file of that name, or else the bundled one: `dpo`, `dpo.yaml` or `configs/dpo.yaml`."""
     package = Path(datamodules.__file__).parent
     bundled = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    if name.endswith((".yaml", ".yml")) and Path(name).expanduser().is_file():
-        return Path(name).expanduser()
-    short = name.removeprefix("configs/").removeprefix(f"{kind}/").removesuffix(".yaml")
-    if re.fullmatch(r"\w+", short) and not Path(name).exists():
-        if (path := bundled / kind / f"{short}.yaml").is_file():
-            return path
-    elif not name.endswith((".yaml", ".yml")):
-        return None
-    if not name.endswith((".yaml", ".yml")) and not name.startswith("configs/"):
-        return None
-    names = ", ".join(sorted(path.stem for path in (bundled / kind).glob("*.yaml")))
-    raise DataError(f"There is no config {name}. The bundled ones are {names}.")
+    is_yaml = name.endswith((".yaml", ".yml"))
+    if os.path.exists(os.path.expanduser(name)):
+        return Path(name).expanduser() if is_yaml else None
+    choices = {path.stem: path for path in sorted(bundled.rglob("*.yaml"))}
+    short = name.removeprefix("configs/").removeprefix("data/").removesuffix(".yaml")
+    if is_yaml and short not in choices:
+        raise DataError(f"There is no config {name}. The bundled ones are {', '.join(choices)}.")
+    return choices.get(short)
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -68,7 +90,7 @@ def make_demo_if_used(config: Any) -> None:
 
 def open_data(given: str, overrides: Sequence[str]) -> BaseDataModule:
     """`given` is a data config, a training config or the path of data. Overrides are `--data.X`."""
-    if path := find_config(given, "data") or find_config(given):
+    if path := find_config(given):
         return _build(_data_section(path), overrides)
     root = Path(given).expanduser()
     if is_store(root):

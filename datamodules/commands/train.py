@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import CSVLogger
 
 from datamodules.callbacks.throughput import ThroughputCallback
 from datamodules.callbacks.vqgan import VQGANTokenizationCallback
@@ -45,7 +47,17 @@ class TrainCLI(LightningCLI):
         own: list[Callback] = [ThroughputCallback(), _FinalCheckpoint()]
         if self.config.vqgan.checkpoint:
             own.insert(0, VQGANTokenizationCallback(**self.config.vqgan.as_dict()))
-        return super()._instantiate_trainer(config, [*callbacks, *own])
+        listed = config["callbacks"] or []
+        listed = listed if isinstance(listed, list) else [listed]
+        if config["enable_checkpointing"] is False:
+            listed = [each for each in listed if not isinstance(each, Checkpoint)]
+        # Lightning's defaults depend on what is installed, and its rich bar is mute in a job's log.
+        has_bar = any(isinstance(each, ProgressBar) for each in listed)
+        if config["enable_progress_bar"] is not False and not has_bar:
+            own.append(TQDMProgressBar())
+        if config["logger"] is None:
+            config["logger"] = CSVLogger(config["default_root_dir"] or "runs/default", name="")
+        return super()._instantiate_trainer(config | {"callbacks": listed}, [*callbacks, *own])
 
 
 class _FinalCheckpoint(Callback):
@@ -54,7 +66,7 @@ class _FinalCheckpoint(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         folder = getattr(trainer.checkpoint_callback, "dirpath", None)
         if folder and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            trainer.save_checkpoint(path := f"{folder}/last.ckpt")
+            trainer.save_checkpoint(path := f"{folder}/last.ckpt", weights_only=False)
             if trainer.is_global_zero:
                 log.info(f"Saved {path}")
 
@@ -62,6 +74,7 @@ class _FinalCheckpoint(Callback):
 def main(args: list[str]) -> None:
     # A resumed run logs into a new version's folder on purpose.
     warnings.filterwarnings("ignore", "The dirpath has changed from")
+    warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")  # Lightning's use of torch
     cli = TrainCLI(
         args=_resolved(args),
         run=False,
@@ -83,7 +96,7 @@ def _resolved(args: list[str]) -> list[str]:
             path = find_config(value)
             has_model |= path is None or "model" in read_config(path)
         elif value and option == "--data":
-            path = find_config(value, "data")
+            path = find_config(value)
             if path and "class_path" in read_config(path):
                 resolved.append("--data=null")  # or the earlier source's settings would linger
         has_model |= option == "--model"
@@ -106,7 +119,11 @@ def _find_checkpoint(given: str | None, trainer: Trainer) -> str | None:
         if given and "://" not in given and not Path(given).exists():
             raise DataError(f'There is no checkpoint {given}. Give a path, or "last".')
         return given
-    folder = Path(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir)
+    folder = Path(
+        getattr(trainer.checkpoint_callback, "dirpath", None)
+        or getattr(trainer.logger, "save_dir", None)
+        or trainer.default_root_dir
+    )
     found = [*folder.glob("*.ckpt"), *folder.glob("**/checkpoints/*.ckpt")]
     if not found:
         log.info(f"There is no checkpoint in {folder} yet, so this run starts from the beginning.")

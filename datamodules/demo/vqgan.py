@@ -12,7 +12,7 @@ from t2i_tokenizers.taming_codec import TamingCodec
 
 _PARAMS: dict = {
     "embed_dim": 4,
-    "n_embed": 64,
+    "n_embed": 128,
     "ddconfig": {
         **{"double_z": False, "z_channels": 4, "resolution": 32, "in_channels": 3, "out_ch": 3},
         **{"ch": 32, "ch_mult": [1, 1, 1], "num_res_blocks": 0, "attn_resolutions": []},
@@ -20,7 +20,7 @@ _PARAMS: dict = {
 }
 
 
-def write_vqgan(folder: Path, drawn: list[Scene], steps: int = 120) -> None:
+def write_vqgan(folder: Path, drawn: list[Scene], steps: int = 350) -> None:
     pixels = np.stack([scene.draw((24, 24)) for scene in drawn[:128]])  # type: ignore[misc]
     images = normalize(torch.from_numpy(pixels).permute(0, 3, 1, 2))
     with torch.random.fork_rng([]):

@@ -15,6 +15,7 @@ WHITE = (255, 255, 255)
 
 # libjpeg's words for lost pixels, which Pillow would fill with grey and pass on.
 _LOST_PIXELS = re.compile(r"[Pp]remature end|Corrupt JPEG data: (?!\d+ extraneous)")
+_MARKER, _START_OF_SCAN = re.compile(rb"\xff[\xc0-\xfe]"), b"\xff\xda"
 # For each EXIF orientation: whether to swap the axes, then the steps down and across.
 _TURNS = {
     **{2: (False, 1, -1), 3: (False, -1, -1), 4: (False, -1, 1), 5: (True, 1, 1)},
@@ -27,9 +28,11 @@ def decode(picture: Picture, limits: Limits, background: Colour = WHITE) -> np.n
     image = open_image(picture, limits)
     turn = _TURNS.get(orientation(image))
     pixels = None
-    if isinstance(picture, bytes) and image.format in ("JPEG", "MPO") and image.mode != "CMYK":
+    if isinstance(picture, bytes) and image.format in ("JPEG", "MPO"):
         pixels = _fast_jpeg(picture)
-    if pixels is None:
+    if (
+        pixels is None or image.mode == "CMYK"
+    ):  # simplejpeg has vouched for it, but rounds otherwise
         try:
             pixels = np.array(_to_rgb(image, background))
         except DAMAGE as error:
@@ -47,7 +50,18 @@ def _fast_jpeg(data: bytes) -> np.ndarray | None:
     except ValueError as error:
         if _LOST_PIXELS.search(str(error)):
             raise damaged(gist(error)) from error
-        return None
+    # libjpeg stops at its first complaint, so a harmless one can hide a cut further on.
+    cleaned = _without_header_junk(data)
+    return _fast_jpeg(cleaned) if len(cleaned) < len(data) else None
+
+
+def _without_header_junk(data: bytes) -> bytes:
+    """The JPEG without any bytes between the segments that come before its pixels."""
+    segments, at = [data[:2]], 2
+    while (marker := _MARKER.search(data, at)) and marker[0] != _START_OF_SCAN:
+        at = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2], "big")
+        segments.append(data[marker.start() : at])
+    return b"".join([*segments, data[marker.start() :]]) if marker else data
 
 
 def _to_rgb(image: Image.Image, background: Colour) -> Image.Image:

@@ -2,10 +2,11 @@
 
 import math
 import os
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from datamodules.errors import DataError
 
 _INLINE_BYTES = 1 << 16  # below this, a copy through the pipe beats a shared-memory handshake
+_INHERITED: list[object] = []
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -47,7 +49,7 @@ def core_count() -> int:
         return len(own_cores())
 
 
-@dataclass
+@dataclass(eq=False)
 class Workers:
     """`count` processes or threads; with none, the work is done in the caller's thread."""
 
@@ -55,7 +57,13 @@ class Workers:
     count: int
     processes: bool = True
     pin_to: torch.device | None = None  # pins the results' tensors, for copies to this device
-    _idle: list[DataLoader] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._idle: list[DataLoader] = []
+        self._started: list[DataLoader] = []
+        # Held from outside any reference cycle: collected inside one, a DataLoader loses its
+        # queues first, and then waits five seconds for each worker.
+        weakref.finalize(self, _release, self._started, os.getpid())
 
     def map(self, tasks: Iterable[Any]) -> Iterator[Any]:
         if not self.count:
@@ -64,6 +72,7 @@ class Workers:
 
     def close(self) -> None:
         self._idle.clear()
+        self._started.clear()
 
     def _run_here(self, task: Any) -> Any:
         result = self.function(task)
@@ -86,7 +95,9 @@ class Workers:
 
     def _in_processes(self, tasks: Iterable[Any]) -> Iterator[Any]:
         # Processes are kept from pass to pass. A second pass at the same time gets its own.
-        loader = self._idle.pop() if self._idle else self._start()
+        if not self._idle:
+            self._started.append(self._start())
+        loader = self._idle.pop() if self._idle else self._started[-1]
         assert isinstance(loader.sampler, _Tasks)
         loader.sampler.tasks = tasks
         try:
@@ -96,7 +107,8 @@ class Workers:
                 yield result
         except GeneratorExit:
             pass
-        self._idle[:] = [loader]
+        if loader in self._started:
+            self._idle.append(loader)
 
     def _start(self) -> DataLoader:
         return DataLoader(
@@ -109,6 +121,13 @@ class Workers:
             pin_memory=self.pin_to is not None,
             generator=torch.Generator(),  # or it would take a number from the model's generator
         )
+
+
+def _release(loaders: list[DataLoader], owner: int) -> None:
+    if os.getpid() == owner:
+        loaders.clear()
+    else:  # a forked worker has collected its copy of the garbage; the processes are not its own
+        _INHERITED.append(loaders)
 
 
 class _Tasks:

@@ -1,5 +1,6 @@
 """What all DataModules share: splits, loaders, sharding and resume."""
 
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -103,6 +104,9 @@ class BaseDataModule(LightningDataModule):
         for feed in self._feeds:
             feed.workers.close()
 
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown()
+
     def plan(self, epoch: int = 0, world_size: int = 1) -> Sequence[Step]:
         """The steps of an epoch. Each has `indices`, a row for each rank, and `size`."""
         require(epoch >= 0, "epoch", epoch, "0 or more")
@@ -117,7 +121,9 @@ class BaseDataModule(LightningDataModule):
         return TrainLoader(feed, run, progress or self._own_progress)
 
     def val_dataloader(self) -> EvalLoader | list[EvalLoader]:
-        if not self._splits.val and self.trainer and self.trainer.state.fn in ("validate", "test"):
+        if not self._splits.val and self._is_fitting():
+            warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
+        elif not self._splits.val and self._is_running():
             raise DataError("There is no validation data. Give some, or set val_fraction.")
         return self._sweeps(self._splits.val)
 

@@ -1,0 +1,104 @@
+import os
+import warnings
+
+import pytest
+from PIL import Image
+
+from datamodules import DataError, ImageTextDataModule
+from helpers import BUCKETS, SHAPES, epoch, indices_of, make_images, records, signature
+
+
+def damaged(folder, bad, count=60, **options):
+    path = make_images(folder / "set", count)
+    for number, index in enumerate(bad):
+        file = path.parent / f"{index}.png"
+        file.unlink() if number % 2 else file.write_bytes(b"broken")
+    return lambda **more: ImageTextDataModule(
+        path, buckets=BUCKETS, batch_size=4, **options, **more
+    )
+
+
+def test_stand_ins_fit_are_the_same_everywhere_and_are_reported_once(tmp_path):
+    make = damaged(tmp_path, [6, 17], max_bad_fraction=0.05)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        batches = epoch(data := make(num_workers=2)) + epoch(data)
+    assert [sum(name in str(w.message) for w in caught) for name in ("/6.png", "/17.png")] == [1, 1]
+    assert set(indices_of(batches)) == set(range(60)) - {6, 17}
+    for batch, step in zip(batches, [*data.plan(0), *data.plan(1)], strict=True):
+        for row, (index, planned) in enumerate(
+            zip(batch["indices"].tolist(), step.indices[0], strict=True)
+        ):
+            assert batch["prompts"][row].startswith(f"image {index} ")
+            assert tuple(batch["original_sizes"][row].tolist()) == SHAPES[index % 5]
+            assert index == planned or index % 5 in {6: (1, 4), 17: (2,)}[planned]
+        assert len(set(batch["indices"].tolist())) == 4
+    with pytest.warns(UserWarning):
+        assert list(map(signature, epoch(make(num_workers=0)))) == list(
+            map(signature, batches[:15])
+        )
+
+
+def test_outside_training_a_bad_record_is_not_valid(tmp_path):
+    with pytest.warns(UserWarning, match=r"line 8: .*7\.png"):
+        rows = records(damaged(tmp_path, [7])())
+    assert [index for index, row in rows.items() if not row["valid"]] == [7]
+    assert len(rows) == 60
+
+
+@pytest.mark.filterwarnings("ignore:Skipping")
+@pytest.mark.parametrize(("fraction", "allowed"), [(0, 0), (0.01, 1), (0.05, 3)])
+def test_the_budget_is_the_fraction_rounded_up(tmp_path, fraction, allowed):
+    data = damaged(tmp_path, range(allowed), max_bad_fraction=fraction)()
+    assert len(epoch(data) + epoch(data)) == 30
+    with pytest.raises(
+        DataError, match=rf"(?s){allowed + 1} of the 60 .*allows {allowed}.*\.png.*exclude"
+    ) as caught:
+        epoch(damaged(tmp_path, range(allowed + 1), max_bad_fraction=fraction)())
+    assert "Traceback" not in str(caught.value)
+
+
+def test_a_run_of_failures_stops_at_once_whatever_the_budget(tmp_path):
+    (data := damaged(tmp_path, [], max_bad_fraction=1)()).setup("fit")
+    (tmp_path / "set").rename(tmp_path / "unmounted")
+    with pytest.raises(DataError, match="unreachable") as caught:
+        next(iter(data.train_dataloader()))
+    assert "Traceback" not in str(caught.value)
+
+
+class Faulty:
+    """Sound while it is indexed; then it does `fault`."""
+
+    fault, calls = None, 0
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        if self.fault:
+            self.calls += 1
+            self.fault()
+        return {"image": Image.new("RGB", (8, 8)), "text": ""}
+
+
+def faulty(fault, workers):
+    data = ImageTextDataModule(
+        rows := Faulty(), buckets=8, batch_size=2, max_bad_fraction=1, num_workers=workers
+    )
+    data.setup("fit")
+    rows.fault = fault
+    return data, rows
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_programming_error_is_never_retried(workers):
+    data, rows = faulty(lambda: int("x"), workers)
+    with pytest.raises(ValueError, match="invalid literal") as caught:
+        epoch(data)
+    assert not isinstance(caught.value, DataError)
+    assert rows.calls == 1 - workers
+
+
+def test_a_dead_worker_is_an_error_not_a_hang():
+    with pytest.raises(RuntimeError, match="worker"):
+        epoch(faulty(lambda: os._exit(9), 1)[0])
