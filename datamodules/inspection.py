@@ -53,12 +53,12 @@ def inspect_splits(splits: list[tuple[str, Split]], workers: int) -> Iterator[Pr
                         yield Problem(*problem, name, index, files[slot][index].as_py())  # type: ignore
 
 
-def inspect_store(store: Store) -> Iterator[Problem]:
+def inspect_store(store: Store, source: Any = None) -> Iterator[Problem]:
     for name in tqdm(store.manifest.shards, "Verifying", unit="shard", delay=1):
         if not is_intact(path := store.root / name):
             yield Problem("error", "checksum", str(DamagedStore.at(path)))
     try:
-        for change in stale(store):
+        for change in stale(store, source):
             yield Problem("error", "stale", f"{change} Run the same `t2i pack` command again.")
     except DataError as error:
         message = f"{store.root} could not be compared with its source. {error}"

@@ -142,7 +142,10 @@ def fabric():
     seen = [signature(batch) for _, batch in zip(range(2), loaders[0], strict=False)]
     own.save("fabric.ckpt", {"loader": loaders[0]})
     own.load("fabric.ckpt", {"loader": loaders[1]})
-    seen += map(signature, loaders[1])
+    seen.append(signature(next(iter(loaders[1]))))
+    own.save("fabric.ckpt", {"data": data})
+    own.load("fabric.ckpt", {"data": (third := images())})
+    seen += map(signature, third.train_dataloader())
     Path(f"fabric-{own.global_rank}.json").write_text(json.dumps({"seen": seen}))
 
 

@@ -285,7 +285,7 @@ def test_a_loader_given_straight_to_the_trainer_does_not_replay_epochs(manifest)
         return model
 
     run(None, max_epochs=1)
-    assert run("a.ckpt", max_epochs=3).seen == uninterrupted(manifest).seen
+    assert flat(run("a.ckpt", max_epochs=3).seen) == flat(uninterrupted(manifest).seen)
 
 
 def test_looking_at_the_data_during_training_changes_nothing(manifest):

@@ -1,4 +1,7 @@
-"""Loads every record as training would, and lists the problems. Exits with 1 on any error."""
+"""Loads every record as training would, and lists the problems. Exits with 1 on any error.
+
+Given both a store and --data, it compares the store with that source.
+"""
 
 import json
 import sys
@@ -28,12 +31,16 @@ def parser() -> Parser:
 
 def main(args: list[str]) -> None:
     options = (own := parser()).parse(args)
-    if (options.path is None) == (options.data is None):
-        raise DataError("Give either a PATH or --data CONFIG.")
-    data = own.open(options.data if options.path is None else options.path)
+    if options.path is None and options.data is None:
+        raise DataError("Give a PATH, or --data CONFIG.")
+    data, source = own.open(options.path if options.data is None else options.data), None
+    if options.path and options.data:
+        from datamodules import PackedDataModule
+
+        data, source = PackedDataModule(options.path), data
     if options.write_exclude:
         _refuse_to_overwrite(options.write_exclude, data)
-    report = _report(data)
+    report = _report(data, source)
     print(json.dumps(report, indent=1) if options.json else _as_text(report))
     if options.write_exclude:
         from datamodules.sources.exclude import write_list
@@ -53,7 +60,7 @@ def _refuse_to_overwrite(path: Path, data: "BaseDataModule") -> None:
         raise DataError(f"{path} exists, and what it holds would be lost. Name a new file.")
 
 
-def _report(data: "BaseDataModule") -> dict[str, Any]:
+def _report(data: "BaseDataModule", packed_from: "BaseDataModule | None") -> dict[str, Any]:
     from datamodules.inspection import Problem, inspect_splits, inspect_store
     from datamodules.store.reader import DamagedStore, StoredSplit
 
@@ -66,7 +73,7 @@ def _report(data: "BaseDataModule") -> dict[str, Any]:
         ]
         sources = (split.source for _, split in splits)
         for store in {source.store for source in sources if isinstance(source, StoredSplit)}:
-            problems += inspect_store(store)
+            problems += inspect_store(store, packed_from)
         if not any(problem.kind == "checksum" for problem in problems):
             problems += inspect_splits(
                 splits, data._cores if data.num_workers is None else data.num_workers

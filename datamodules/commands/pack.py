@@ -50,6 +50,7 @@ def main(args: list[str]) -> None:
     data = own.open(options.data)
     from lightning.fabric import Fabric
 
+    from datamodules.commands.configs import find_config
     from datamodules.pack.encoders import Settings
     from datamodules.pack.packer import pack
 
@@ -66,4 +67,11 @@ def main(args: list[str]) -> None:
         raise DataError(f"{gist(error)}. Check --accelerator and --devices.") from error
     fabric.launch()
     root = Path(options.out).expanduser().absolute()
-    pack(data, root, settings, fabric.device, shard_size=options.shard_size)
+    pack(
+        data,
+        root,
+        settings,
+        fabric.device,
+        config=find_config(options.data),
+        shard_size=options.shard_size,
+    )

@@ -14,8 +14,15 @@ _PARAMS: dict = {
     "embed_dim": 4,
     "n_embed": 128,
     "ddconfig": {
-        **{"double_z": False, "z_channels": 4, "resolution": 32, "in_channels": 3, "out_ch": 3},
-        **{"ch": 32, "ch_mult": [1, 1, 1], "num_res_blocks": 0, "attn_resolutions": []},
+        "double_z": False,
+        "z_channels": 4,
+        "resolution": 32,
+        "in_channels": 3,
+        "out_ch": 3,
+        "ch": 32,
+        "ch_mult": [1, 1, 1],
+        "num_res_blocks": 0,
+        "attn_resolutions": [],
     },
 }
 

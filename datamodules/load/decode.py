@@ -18,8 +18,13 @@ _LOST_PIXELS = re.compile(r"[Pp]remature end|Corrupt JPEG data: (?!\d+ extraneou
 _MARKER, _START_OF_SCAN = re.compile(rb"\xff[\xc0-\xfe]"), b"\xff\xda"
 # For each EXIF orientation: whether to swap the axes, then the steps down and across.
 _TURNS = {
-    **{2: (False, 1, -1), 3: (False, -1, -1), 4: (False, -1, 1), 5: (True, 1, 1)},
-    **{6: (True, 1, -1), 7: (True, -1, -1), 8: (True, -1, 1)},
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
 }
 
 

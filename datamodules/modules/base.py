@@ -4,7 +4,7 @@ import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -20,6 +20,7 @@ from datamodules.load.workers import Workers, core_count
 from datamodules.modules import ranks
 from datamodules.modules.budget import Budget
 from datamodules.modules.loaders import EvalLoader, Feed, OwnProgress, StepLoader, TrainLoader
+from datamodules.modules.options import with_options
 from datamodules.modules.position import Position, Run, fingerprint
 from datamodules.modules.progress import TrainerProgress
 from datamodules.modules.selection import select
@@ -38,7 +39,7 @@ class Splits(NamedTuple):
     val: dict[int, Split]
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@with_options
 class BaseDataModule(LightningDataModule):
     """Subclasses say how to open their data, in `_open`.
 
@@ -53,6 +54,7 @@ class BaseDataModule(LightningDataModule):
         on_data_change: What to do when a checkpoint was made with other data, buckets or seed.
     """
 
+    _: KW_ONLY
     batch_size: int = 16
     num_workers: int | None = None
     seed: int = 0

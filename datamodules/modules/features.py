@@ -1,7 +1,7 @@
 """DataModules over the .npy feature sets of U-ViT and CrossFlow."""
 
 import logging
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from datamodules.load.features import FeatureBuilder
 from datamodules.load.images import Pixels
 from datamodules.load.split import Split
 from datamodules.modules.base import BaseDataModule
+from datamodules.modules.options import with_options
 from datamodules.sources.discover import absolute
 from datamodules.sources.features import Text, read_empty_context, read_previews
 from datamodules.sources.jdb import JDBSource
@@ -21,7 +22,7 @@ from datamodules.sources.mscoco import MSCOCOSource
 log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False, repr=False)
+@with_options
 class _FeatureDataModule(BaseDataModule):
     """What the feature sets share.
 
@@ -115,7 +116,7 @@ class MSCOCOFeatureDataModule(_FeatureDataModule):
         )
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@with_options
 class JDBFeatureDataModule(_FeatureDataModule):
     """JourneyDB features in CrossFlow's layout.
 
@@ -126,6 +127,7 @@ class JDBFeatureDataModule(_FeatureDataModule):
         load_images: Whether batches have `images` too.
     """
 
+    _: KW_ONLY
     val_root: str | Path | None = None
     resolution: int = 256
     text_encoder: Literal["clip", "t5"] = "clip"

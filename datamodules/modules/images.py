@@ -1,6 +1,6 @@
 """DataModules that decode images: with text, or in preference pairs."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +11,7 @@ from datamodules.load.decode import WHITE
 from datamodules.load.images import ImageBuilder, Pixels
 from datamodules.load.split import Split
 from datamodules.modules.base import BaseDataModule
+from datamodules.modules.options import with_options
 from datamodules.plan.buckets import Buckets, BucketSpec
 from datamodules.plan.pool import Batching
 from datamodules.sources.discover import open_images
@@ -19,7 +20,7 @@ from datamodules.sources.records import Options
 from t2i_tokenizers.prompts import PromptTokenizer
 
 
-@dataclass(eq=False, repr=False)
+@with_options
 class ImageTextDataModule(BaseDataModule):
     """Images with captions or class names, in aspect-ratio buckets.
 

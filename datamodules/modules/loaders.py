@@ -58,10 +58,9 @@ class Feed:
             asked = time.perf_counter()
 
 
-@dataclass(eq=False, repr=False)
 class EvalLoader:
-    feed: Feed
-    plan: Plan
+    def __init__(self, feed: Feed, plan: Plan) -> None:
+        self.feed, self.plan = feed, plan
 
     def __len__(self) -> int:
         return len(self.plan)
@@ -97,13 +96,11 @@ class OwnProgress:
         return self._reached
 
 
-@dataclass(eq=False, repr=False)
 class TrainLoader:
     """Each pass is the next epoch, or the rest of the one that a loaded state was in."""
 
-    feed: Feed
-    run: Run
-    progress: OwnProgress | TrainerProgress
+    def __init__(self, feed: Feed, run: Run, progress: OwnProgress | TrainerProgress) -> None:
+        self.feed, self.run, self.progress = feed, run, progress
 
     def __len__(self) -> int:
         return self.run.steps_per_epoch

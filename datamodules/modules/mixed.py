@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from functools import cached_property
 from typing import Any
 
@@ -12,12 +12,13 @@ import torch
 from datamodules.errors import DataError, require
 from datamodules.load.split import Split
 from datamodules.modules.base import BaseDataModule, Splits
+from datamodules.modules.options import with_options
 from datamodules.plan.schedules import MixedSchedule, Schedule
 
 _PASSED_ON = ("null_text_ratio", "val_fraction", "max_bad_fraction", "exclude")
 
 
-@dataclass(eq=False, repr=False)
+@with_options
 class MixedDataModule(BaseDataModule):
     """Sources by weight. Each batch comes from one of them, and `batch["source"]` says which.
 

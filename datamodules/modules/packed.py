@@ -1,6 +1,6 @@
 """The DataModule over a store made by `t2i pack`."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,13 @@ from datamodules.errors import DataError, require
 from datamodules.load.packed import PackedBuilder, gather_texts
 from datamodules.load.split import Split
 from datamodules.modules.base import BaseDataModule
+from datamodules.modules.options import with_options
 from datamodules.plan.pool import Batching, Pool
 from datamodules.sources.discover import absolute
 from datamodules.store.reader import Store, StoredSplit
 
 
-@dataclass(eq=False, repr=False)
+@with_options
 class PackedDataModule(BaseDataModule):
     """Latents, tokens, embeddings or pixels from `t2i pack`, memory-mapped.
 

@@ -54,6 +54,18 @@ class Contents:
             self._check(split)
         self.has_empty, self.extras = self._extras()
 
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        buckets, settings = self.first.pool.buckets, self.encoders.settings
+        return {
+            "buckets": buckets.sets if buckets.sizes[0][0] else None,
+            "crop": "center",
+            "hflip": getattr(self.data, "hflip", 0.0),
+            "background": getattr(self.data, "background", None),
+            "precision": settings.precision,
+            "dtype": settings.dtype,
+        }
+
     def survey(self, name: str, index: int) -> dict[str, Any]:
         """The keys of a record's items, which takes reading its files but no decoding."""
         row: dict[str, Any] = {"split": name, "index": index, "height": 0, "width": 0, "images": []}

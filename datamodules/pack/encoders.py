@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 
 _TEXT_MODELS = {
     **dict.fromkeys(("clip", "clip_text_model"), "CLIPTextModel"),
-    **{"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"},
+    "t5": "T5EncoderModel",
+    "mt5": "MT5EncoderModel",
+    "umt5": "UMT5EncoderModel",
 }
 
 

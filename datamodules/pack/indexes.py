@@ -67,7 +67,7 @@ def write_indexes(
     (extras,) = prompt_ids(records.filter(pc.field("split") == EXTRAS)).to_pylist()
     prompts_file = writer.add_table(prompts)
     names = [prompts_file, *(split["index"] for split in splits.values()), *shards.to_pylist()]
-    data, vae, buckets = contents.data, contents.encoders.vae, contents.first.pool.buckets
+    data, vae = contents.data, contents.encoders.vae
     return Manifest(
         splits=splits,
         prompts=prompts_file,
@@ -79,14 +79,7 @@ def write_indexes(
         latent_scale=vae.config.scaling_factor if vae else getattr(data, "latent_scale", 1.0),
         latent_shift=(vae.config.shift_factor if vae else None) or 0.0,
         encoders=contents.encoders.record,
-        preprocessing={
-            "buckets": buckets.sets if buckets.sizes[0][0] else None,
-            "crop": "center",
-            "hflip": getattr(data, "hflip", 0.0),
-            "background": getattr(data, "background", None),
-            "precision": contents.encoders.settings.precision,
-            "dtype": contents.encoders.settings.dtype,
-        },
+        preprocessing=contents.preprocessing,
         recipe=recipe,
     )
 

@@ -32,6 +32,7 @@ def pack(
     settings: Settings,
     device: torch.device,
     *,
+    config: Path | None = None,
     shard_size: int | None = None,
     quiet: bool = False,
 ) -> None:
@@ -41,7 +42,7 @@ def pack(
     quiet = quiet or team.rank > 0
     try:
         with team.together():
-            recipe = recipe_of(data, settings, root)
+            recipe = recipe_of(data, settings, root, config)
             data.setup("predict")
             contents = Contents(data, Encoders(settings, device))
             with writer.claim() if team.rank == 0 else nullcontext():

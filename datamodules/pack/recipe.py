@@ -4,14 +4,15 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 
 import datamodules
-from datamodules.errors import DataError
+from datamodules.errors import DataError, gist
 from datamodules.load.workers import core_count
 from datamodules.pack.contents import EXTRAS, Contents
 from datamodules.pack.encoders import Encoders, Settings
@@ -27,38 +28,38 @@ _SOURCES = (
 )
 
 
-def recipe_of(data: Any, settings: Settings, root: Path) -> dict[str, Any] | None:
-    """None if the DataModule holds objects, such as a data set, that JSON cannot."""
+def recipe_of(data: Any, settings: Settings, root: Path, config: Path | None) -> dict[str, Any]:
     recipe = {
-        "source": type(data).__name__,
-        "arguments": {field.name: getattr(data, field.name) for field in fields(data)},
         "settings": asdict(settings),
         "folder": os.path.relpath(Path.cwd(), root.resolve()),  # where relative paths start
     }
+    source = {
+        "name": type(data).__name__,
+        "arguments": {name: getattr(data, name) for name in data._option_fields},
+        "config": config and {"path": config, "arguments": _arguments_in(config)},
+    }
+    with contextlib.suppress(TypeError):  # an object, such as a data set, that JSON cannot hold
+        recipe["source"] = json.loads(json.dumps(source, default=os.fspath))
+    return recipe
+
+
+def stale(store: Store, data: Any = None) -> Iterator[str]:
+    """How the store differs from a pack of `data` now; by default, of the source that it names."""
+    manifest, recipe = store.manifest, store.manifest.recipe
     try:
-        return (
-            json.loads(json.dumps(recipe, default=os.fspath))
-            if recipe["source"] in _SOURCES
-            else None
-        )
-    except TypeError:
-        return None
-
-
-def stale(store: Store) -> Iterator[str]:
-    """How the store differs from what packing would give now. Raises if that cannot be told."""
-    recipe = store.manifest.recipe
-    if not recipe or recipe["source"] not in _SOURCES:
-        raise DataError("It was packed from objects in a program, not from a config.")
-    folder = store.root.resolve() / recipe["folder"]
-    with contextlib.chdir(folder if folder.is_dir() else "."):
-        data = getattr(datamodules, recipe["source"])(**recipe["arguments"])
-        encoders = Encoders(Settings(**recipe["settings"]), torch.device("cpu"))
-        contents = Contents(data, encoders)
+        folder = store.root.resolve() / recipe["folder"]
+        with contextlib.chdir(folder if folder.is_dir() else "."):
+            encoders = Encoders(Settings(**recipe["settings"]), torch.device("cpu"))
+            contents = Contents(data or _source(recipe.get("source")), encoders)
+    except (KeyError, TypeError) as error:
+        raise DataError(f"Its recipe is damaged ({gist(error)}).") from error
     for name, now in encoders.record.items():
-        if now["digest"] != store.manifest.encoders[name]["digest"]:
+        if now["digest"] != manifest.encoders[name]["digest"]:
             yield f"The weights of the {name} {now['name']} have changed."
-    stored = {name: StoredSplit(store, name).content_hashes() for name in store.manifest.splits}
+    for name, value in json.loads(json.dumps(contents.preprocessing)).items():
+        if value != (then := manifest.preprocessing[name]):
+            yield f"It was packed with other settings: {name} was {then}, and is now {value}."
+    stored = {name: StoredSplit(store, name).content_hashes() for name in manifest.splits}
     for rows in survey(contents, survey_tasks(contents), core_count(), quiet=False):
         for row in (row for row in rows if row["split"] != EXTRAS):
             then = stored.get(row["split"], {}).pop(row["index"], None)
@@ -68,3 +69,23 @@ def stale(store: Store) -> Iterator[str]:
     for name, gone in stored.items():
         if gone:
             yield f"{len(gone)} of the store's {name} records are no longer in the source."
+
+
+def _source(source: dict[str, Any] | None) -> Any:
+    """The DataModule that was packed, with any edits made to its config file since."""
+    if not source or source["name"] not in _SOURCES:
+        raise DataError("It does not say how to open it. Name it: t2i check STORE --data CONFIG.")
+    arguments = dict(source["arguments"])
+    if (config := source["config"]) and (now := _arguments_in(Path(config["path"]))):
+        for name in config["arguments"].keys() - now.keys():
+            arguments.pop(name, None)
+        arguments |= {k: value for k, value in now.items() if config["arguments"].get(k) != value}
+    return getattr(datamodules, source["name"])(**arguments)
+
+
+def _arguments_in(config: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(config.read_bytes()) if config.is_file() else {}
+        return dict(content.get("data", content)["init_args"])
+    except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError):
+        return {}

@@ -16,7 +16,9 @@ from datamodules.store.writer import StoreWriter
 _STRINGS = pa.list_(pa.large_string())
 RECORDS = pa.schema(
     {
-        **{"split": pa.string(), "hash": pa.string(), "problem": pa.string()},
+        "split": pa.string(),
+        "hash": pa.string(),
+        "problem": pa.string(),
         **dict.fromkeys(("index", "height", "width", "label"), pa.int32()),
         **dict.fromkeys(("images", "texts", "prompts"), _STRINGS),
     }

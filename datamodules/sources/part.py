@@ -119,7 +119,7 @@ class Part:
         rows = np.unique(np.linspace(0, len(self) - 1, 1000).astype(int)).tolist()
         first = self.ref(0, 0)
         roots = [os.path.normpath(base / folder) for folder in self.facts.folders]
-        for self.root in roots:  # noqa: B020
+        for self.root in roots:
             refs = (self.ref(row, 0) for row in rows)
             if any(ref.offset >= 0 or os.path.isfile(self.file_name(ref)) for ref in refs):
                 return

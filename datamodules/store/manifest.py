@@ -28,7 +28,7 @@ class Manifest:
     latent_shift: float
     encoders: dict[str, dict[str, Any]]
     preprocessing: dict[str, Any]
-    recipe: dict[str, Any] | None  # how to open the source again, to see whether it has changed
+    recipe: dict[str, Any]  # how to open the source again, to see whether it has changed
 
     def dumps(self) -> str:
         return json.dumps({"format": FORMAT, "version": VERSION, **vars(self)}, indent=1) + "\n"

@@ -13,7 +13,12 @@ from datamodules.sources.cache import map_file
 KEYS = "keys"  # uint8 (rows, 16): a hash of all that each row was made from
 BFLOAT16 = np.dtype("V2")  # numpy has no such type
 _DTYPES = {
-    **{"F32": "<f4", "F16": "<f2", "BF16": BFLOAT16, "U8": "u1", "U16": "<u2", "U32": "<u4"},
+    "F32": "<f4",
+    "F16": "<f2",
+    "BF16": BFLOAT16,
+    "U8": "u1",
+    "U16": "<u2",
+    "U32": "<u4",
     "I32": "<i4",
 }
 
