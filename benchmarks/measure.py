@@ -1,0 +1,72 @@
+"""Contenders take turns within one run, each at its best worker count."""
+
+import gc
+import time
+from collections.abc import Callable, Iterable, Mapping
+from statistics import median
+from typing import Any
+
+from datamodules.load.workers import core_count
+
+Work = Callable[[], int]  # does one round, and says how many items that was
+Contender = Mapping[str, Callable[[], Work]]  # ways to set it up, by label
+
+OURS = "t2i-datamodules"
+
+
+def one_pass(loader: Iterable[Any], passes: int = 1) -> Work:
+    def size(batch: Any) -> int:
+        if isinstance(batch, list):
+            return sum(map(size, batch))
+        return len(next(iter(batch.values())))
+
+    return lambda: sum(size(batch) for _ in range(passes) for batch in loader)
+
+
+def with_workers(make: Callable[[int], Iterable[Any]], *, from_zero: bool = False) -> Contender:
+    """With decoding, fewer workers than cores never wins; with light work, none often does."""
+    counts = [0, 1] * from_zero + [core_count(), core_count() + 1]
+    return {f"{n} workers": lambda n=n: one_pass(make(n)) for n in counts}  # type: ignore[misc]
+
+
+def by_default(data: Any, passes: int = 1) -> Contender:
+    data.setup("fit")
+    return {"defaults": lambda: one_pass(data.train_dataloader(), passes)}
+
+
+def rate(work: Work) -> float:
+    began = time.perf_counter()
+    return work() / (time.perf_counter() - began)
+
+
+def compare(
+    title: str,
+    contenders: Mapping[str, Contender],
+    rounds: int = 5,
+    tidy: Callable[[], object] = tuple,
+) -> None:
+    """Prints items per second, and the median over rounds of the first one's ratio to each."""
+    best = {}
+    for name, ways in contenders.items():
+        tried = []
+        for label, set_up in ways.items():
+            work = set_up()
+            work()  # starts workers and warms caches
+            tried.append((rate(work) if len(ways) > 1 else 0, label, work))
+        best[name] = max(tried, key=lambda each: each[0])[1:]
+        del tried, work
+        tidy()
+        gc.collect()
+    rates: dict[str, list[float]] = {name: [] for name in best}
+    for _ in range(rounds):
+        for name, (_, work) in best.items():
+            rates[name].append(rate(work))
+            tidy()
+    print(f"\n{title}")
+    first = next(iter(rates.values()))
+    for name, own in rates.items():
+        ratios = [ours / theirs for ours, theirs in zip(first, own, strict=True)]
+        ratio = f"{median(ratios):6.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        spread = f"({min(own):.4g} to {max(own):.4g})"
+        line = f"  {name:28}{best[name][0]:11}{median(own):9.5g}/s {spread:24}"
+        print(line + ("" if own is first else ratio), flush=True)

@@ -1,0 +1,67 @@
+"""Encoding with the imagenet f16 architecture (16,384 codes) at 256 px, on random weights."""
+
+import contextlib
+import io
+from pathlib import Path
+
+import torch
+from PIL import Image
+from taming.modules.diffusionmodules.model import Decoder, Encoder
+from taming.modules.vqvae.quantize import VectorQuantizer
+
+from benchmarks.measure import OURS, Contender, compare
+from benchmarks.peers import plain_recipe
+from t2i_tokenizers import VQGAN
+
+DDCONFIG = {
+    **{"double_z": False, "z_channels": 256, "resolution": 256, "in_channels": 3, "out_ch": 3},
+    **{"ch": 128, "ch_mult": [1, 1, 2, 2, 4], "num_res_blocks": 2, "attn_resolutions": [16]},
+}
+
+
+@torch.no_grad()
+def run(photos: list[Path], folder: Path) -> None:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    torch.manual_seed(0)
+    with contextlib.redirect_stdout(io.StringIO()):
+        parts = {"encoder": Encoder(**DDCONFIG), "decoder": Decoder(**DDCONFIG)}
+    parts |= {name: torch.nn.Conv2d(256, 256, 1) for name in ("quant_conv", "post_quant_conv")}
+    taming = (
+        torch.nn.ModuleDict(parts | {"quantize": VectorQuantizer(16384, 256, 0.25)})
+        .eval()
+        .to(device)
+    )
+    images = torch.stack([plain_recipe(Image.open(path), (256, 256)) for path in photos[:12]]).to(
+        device
+    )
+
+    def upstream(batch: torch.Tensor) -> torch.Tensor:
+        return taming["quantize"](taming["quant_conv"](taming["encoder"](batch)))[2][2]
+
+    # As in a trained model, codes lie among the features; the initial ones are all near zero.
+    features = taming["quant_conv"](taming["encoder"](images[:2])).permute(0, 2, 3, 1).flatten(0, 2)
+    codebook = taming.get_parameter("quantize.embedding.weight")
+    codebook.copy_(features.mean(0) + features.std(0) * torch.randn_like(codebook))
+    torch.save({"state_dict": taming.state_dict()}, folder / "last.ckpt")
+    params = {"embed_dim": 256, "n_embed": 16384, "ddconfig": DDCONFIG}
+    vqgan = VQGAN.load(
+        folder / "last.ckpt", {"target": "taming.models.vqgan.VQModel", "params": params}
+    ).to(device)
+
+    def contender(encode) -> Contender:  # type: ignore[no-untyped-def]
+        return {"batch 4": lambda: lambda: encode(images[:4]).cpu().numel() // 256}
+
+    expected = torch.cat([upstream(batch) for batch in images.split(4)]).flatten()
+    for precision in ("32", "bf16"):
+        tokens = torch.cat([vqgan.encode(batch, precision=precision) for batch in images.split(4)])
+        equal = (tokens.flatten() == expected).float().mean()
+        contenders = {
+            OURS: contender(
+                lambda batch, precision=precision: vqgan.encode(batch, precision=precision)
+            ),
+            "taming, float32": contender(upstream),
+        }
+        compare(
+            f"VQGAN on {device}, precision {precision}: images ({equal:.2%} of {len(expected)} tokens equal)",
+            contenders,
+        )
