@@ -84,7 +84,7 @@ def packed(folder: Path) -> None:
 def in_place(photos: list[Path], root: Path) -> None:
     for name in ("imgs", "features"):
         (root / name).mkdir(parents=True)
-    rows = [{"img_path": f"{n}.jpg", "prompt": f"caption {n}"} for n in range(384)]
+    rows = [{"img_path": f"{n}.jpg", "prompt": f"caption {n}"} for n in range(256)]
     for n, row in enumerate(rows):
         (root / "imgs" / row["img_path"]).symlink_to(photos[n % len(photos)])
         latents = {"image_latent_256": floats(8, 32, 32), "image_latent_512": floats(8, 64, 64)}

@@ -50,7 +50,7 @@ def worst_psnr(data: Any, samples: peers.Samples) -> float:
 
 
 def run(photos: list[Path], folder: Path) -> None:
-    for buckets, count in (("mar_256", 384), ("mar_512", 384), ("mar_1024", 192)):
+    for buckets, count in (("mar_256", 256), ("mar_512", 192), ("mar_1024", 128)):
         data, samples = ours(photos, count, folder, buckets=buckets)
         psnr = worst_psnr(data, samples)
         contenders = {

@@ -25,7 +25,7 @@ def run(photos: list[Path], folder: Path) -> None:
         )
         return {**images, **text}
 
-    for buckets, count in (("mar_256", 192), ("mar_512", 192), ("mar_1024", 96)):
+    for buckets, count in (("mar_256", 128), ("mar_512", 96), ("mar_1024", 64)):
         rows = [
             {
                 "win": photos[n % len(photos)],
@@ -35,12 +35,12 @@ def run(photos: list[Path], folder: Path) -> None:
             for n in range(count)
         ]
         manifest = write_manifest(folder / "pairs.jsonl", rows)
-        data = DPOPairDataModule(manifest, buckets=buckets, tokenizer=tokenizer, batch_size=8)
+        data = DPOPairDataModule(manifest, buckets=buckets, tokenizer=tokenizer, batch_size=4)
         contender = by_default(data)
         dataset = peers.Mapped(
             load, [(rows[n], step.size) for step in data.plan() for n in step.indices[0]]
         )
-        plain = with_workers(lambda workers, dataset=dataset: peers.loader(dataset, workers, 8))  # type: ignore[misc]
+        plain = with_workers(lambda workers, dataset=dataset: peers.loader(dataset, workers, 4))  # type: ignore[misc]
         compare(
             f"DPO to {buckets}, with T5's tokenizer: pairs",
             {OURS: contender, "the plain recipe": plain},

@@ -15,7 +15,7 @@ from datamodules.limits import Limits
 from datamodules.load.decode import decode
 from datamodules.load.geometry import View, cover
 
-BATCH = 16
+BATCH = 8
 Size = tuple[int, int]
 Samples = list[tuple[Path, Size]]
 

@@ -21,7 +21,24 @@ from datamodules.plan.buckets import Buckets
 from datamodules.plan.pool import Batching, Pool
 from datamodules.plan.schedules import SingleSchedule
 
-WORDS = "a an old red quiet harbour forest portrait of with at dawn dusk oil photo light".split()
+WORDS = [
+    "a",
+    "an",
+    "old",
+    "red",
+    "quiet",
+    "harbour",
+    "forest",
+    "portrait",
+    "of",
+    "with",
+    "at",
+    "dawn",
+    "dusk",
+    "oil",
+    "photo",
+    "light",
+]
 
 
 def write_rows(path: Path, count: int, images: list[tuple[str, int, int]]) -> Path:
@@ -126,7 +143,7 @@ def watch_epoch(manifest: Path, workers: int, results: Any) -> None:
         "fit"
     )
     batches, marks = iter(loader := data.train_dataloader()), []
-    for _ in range(4):
+    for _ in range(4 if workers == 2 else 1):
         for _ in islice(batches, len(loader) // 4):
             pass
         family = [psutil.Process(), *psutil.Process().children()]

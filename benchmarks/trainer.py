@@ -77,7 +77,7 @@ def compare_workers(
 
 
 def run(photos: list[Path], folder: Path) -> None:
-    data, _ = ours(photos, 384, folder, buckets="mar_512")
+    data, _ = ours(photos, 256, folder, buckets="mar_512")
     compare_workers(
-        "JPEG to mar_512", data, {"processes": True, "threads": False}, [(0.06, 0.02), (0.02, 0.06)]
+        "JPEG to mar_512", data, {"processes": True, "threads": False}, [(0.03, 0.01), (0.01, 0.03)]
     )

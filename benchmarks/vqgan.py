@@ -14,8 +14,15 @@ from benchmarks.peers import plain_recipe
 from t2i_tokenizers import VQGAN
 
 DDCONFIG = {
-    **{"double_z": False, "z_channels": 256, "resolution": 256, "in_channels": 3, "out_ch": 3},
-    **{"ch": 128, "ch_mult": [1, 1, 2, 2, 4], "num_res_blocks": 2, "attn_resolutions": [16]},
+    "double_z": False,
+    "z_channels": 256,
+    "resolution": 256,
+    "in_channels": 3,
+    "out_ch": 3,
+    "ch": 128,
+    "ch_mult": [1, 1, 2, 2, 4],
+    "num_res_blocks": 2,
+    "attn_resolutions": [16],
 }
 
 

@@ -34,10 +34,8 @@ def decode(picture: Picture, limits: Limits, background: Colour = WHITE) -> np.n
     turn = _TURNS.get(orientation(image))
     pixels = None
     if isinstance(picture, bytes) and image.format in ("JPEG", "MPO"):
-        pixels = _fast_jpeg(picture)
-    if (
-        pixels is None or image.mode == "CMYK"
-    ):  # simplejpeg has vouched for it, but rounds otherwise
+        pixels = _fast_jpeg(picture, cmyk=image.mode == "CMYK")
+    if pixels is None:
         try:
             pixels = np.array(_to_rgb(image, background))
         except DAMAGE as error:
@@ -48,16 +46,20 @@ def decode(picture: Picture, limits: Limits, background: Colour = WHITE) -> np.n
     return np.ascontiguousarray((pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across])
 
 
-def _fast_jpeg(data: bytes) -> np.ndarray | None:
+def _fast_jpeg(data: bytes, cmyk: bool) -> np.ndarray | None:
     """None where Pillow should try, as with harmless extra bytes or unusual subsampling."""
     try:
-        return simplejpeg.decode_jpeg(data, "RGB", fastdct=False, fastupsample=False)
+        pixels = simplejpeg.decode_jpeg(data, "CMYK" if cmyk else "RGB")
     except ValueError as error:
         if _LOST_PIXELS.search(str(error)):
             raise damaged(gist(error)) from error
-    # libjpeg stops at its first complaint, so a harmless one can hide a cut further on.
-    cleaned = _without_header_junk(data)
-    return _fast_jpeg(cleaned) if len(cleaned) < len(data) else None
+        # libjpeg stops at its first complaint, so a harmless one can hide a cut further on.
+        cleaned = _without_header_junk(data)
+        return _fast_jpeg(cleaned, cmyk) if len(cleaned) < len(data) else None
+    if cmyk:  # stored inverted; Pillow's conversion is the one that other loaders use
+        image = Image.frombytes("CMYK", pixels.shape[1::-1], pixels.data, "raw", "CMYK;I")
+        return np.array(image.convert("RGB"))
+    return pixels
 
 
 def _without_header_junk(data: bytes) -> bytes:

@@ -8,8 +8,8 @@ import torch
 from datamodules.batch import SINGLE
 from datamodules.load.images import Pixels
 from datamodules.load.latents import sample_latents
+from datamodules.load.memory import allocate
 from datamodules.load.rows import Rows
-from datamodules.load.workers import allocate
 from datamodules.sources.features import FeatureSource, Text
 
 

@@ -10,8 +10,8 @@ from datamodules.batch import REF
 from datamodules.errors import BadRecord
 from datamodules.load.decode import WHITE, Colour, decode
 from datamodules.load.geometry import View, cover
+from datamodules.load.memory import allocate
 from datamodules.load.rows import Rows
-from datamodules.load.workers import allocate
 from datamodules.plan.buckets import Size
 from datamodules.sources.images import ImageSource
 from t2i_tokenizers.prompts import PromptTokenizer

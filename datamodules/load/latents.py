@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from datamodules.load.memory import allocate
 from datamodules.load.rows import Rows
-from datamodules.load.workers import allocate
 from datamodules.plan.draws import bits
 
 

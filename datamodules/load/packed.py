@@ -9,8 +9,8 @@ import torch
 
 from datamodules.batch import REF
 from datamodules.load.latents import sample_latents
+from datamodules.load.memory import allocate
 from datamodules.load.rows import Rows
-from datamodules.load.workers import allocate
 from datamodules.store.reader import Store, StoredSplit
 from datamodules.store.shards import widen
 

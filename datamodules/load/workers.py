@@ -11,27 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset
 
 from datamodules.errors import DataError
+from datamodules.load import memory
 
-_INLINE_BYTES = 1 << 16  # below this, a copy through the pipe beats a shared-memory handshake
 _INHERITED: list[object] = []
-
-
-def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """An empty tensor. In a worker process it is born in shared memory, which saves a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    if get_worker_info() is None or size < _INLINE_BYTES:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    storage = torch.UntypedStorage._new_shared(size)
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
-
-
-def for_handover(value: Any) -> Any:
-    """Small tensors leave a worker process as numpy arrays."""
-    small = isinstance(value, torch.Tensor) and value.nbytes < _INLINE_BYTES
-    return value.numpy() if small else value
 
 
 def own_cores() -> frozenset[int]:
@@ -61,6 +46,7 @@ class Workers:
     def __post_init__(self) -> None:
         self._idle: list[DataLoader] = []
         self._started: list[DataLoader] = []
+        self._mapped = deque[torch.Tensor](maxlen=4 * (memory.PREFETCH + 1) * self.count)
         # Held from outside any reference cycle: collected inside one, a DataLoader loses its
         # queues first, and then waits five seconds for each worker.
         weakref.finalize(self, _release, self._started, os.getpid())
@@ -73,6 +59,7 @@ class Workers:
     def close(self) -> None:
         self._idle.clear()
         self._started.clear()
+        self._mapped.clear()
 
     def _run_here(self, task: Any) -> Any:
         result = self.function(task)
@@ -104,7 +91,8 @@ class Workers:
             for result in loader:
                 if isinstance(result, DataError):
                     raise result
-                yield result
+                # Pinning has copied it already.
+                yield result if loader.pin_memory else memory.receive(result, self._mapped)
         except GeneratorExit:
             pass
         if loader in self._started:
@@ -118,6 +106,7 @@ class Workers:
             collate_fn=_unchanged,
             num_workers=self.count,
             persistent_workers=True,
+            prefetch_factor=memory.PREFETCH,
             pin_memory=self.pin_to is not None,
             generator=torch.Generator(),  # or it would take a number from the model's generator
         )
@@ -142,8 +131,9 @@ class _Calls(Dataset):
     function: Callable[[Any], Any]
 
     def __getitem__(self, task: Any) -> Any:
+        memory.begin_batch()
         try:
-            return self.function(task)
+            return memory.send(self.function(task))
         except DataError as error:  # raised here, it would reach the user inside a traceback
             return error
 

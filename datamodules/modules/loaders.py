@@ -14,7 +14,7 @@ import torch
 
 from datamodules.batch import Batch
 from datamodules.load.split import Loaded, Split
-from datamodules.load.workers import Workers, for_handover
+from datamodules.load.workers import Workers
 from datamodules.modules.budget import Budget
 from datamodules.modules.position import Position, Run
 from datamodules.modules.progress import TrainerProgress
@@ -34,7 +34,7 @@ class StepLoader:
         batch, problems = self.splits[step.source].load(step, self.rank, self.training)
         if self.mixed:
             batch["source"] = np.full_like(batch["indices"], step.source)
-        return Loaded({key: for_handover(value) for key, value in batch.items()}, problems)
+        return Loaded(batch, problems)
 
 
 class Feed:
