@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 import tracemalloc
+import warnings
 from itertools import islice
 from pathlib import Path
 from statistics import median
@@ -115,7 +116,8 @@ def plans() -> None:
         tracemalloc.stop()
         spread = f"({min(times):.3f} to {max(times):.3f})"
         print(
-            f"  {count:>10,} records {seconds[count]:7.3f} s {spread}, {peak / count:.0f} bytes a record at the peak"
+            f"  {count:>10,} records {seconds[count]:7.3f} s {spread}, "
+            f"{peak / count:.0f} bytes a record at the peak"
         )
     print(f"  ten times the records take {seconds[10_000_000] / seconds[1_000_000]:.1f}x the time")
 
@@ -139,6 +141,7 @@ def memory(folder: Path) -> None:
 
 
 def watch_epoch(manifest: Path, workers: int, results: Any) -> None:
+    warnings.simplefilter("ignore")
     (data := ImageTextDataModule(manifest, buckets=8, batch_size=250, num_workers=workers)).setup(
         "fit"
     )

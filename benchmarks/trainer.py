@@ -70,7 +70,8 @@ def compare_workers(
             name: fitting(data, processes, loops, wait) for name, processes in kinds.items()
         }
         compare(
-            f"{title}, in Trainer.fit, {busy * 1e3:.0f} ms of Python and {wait * 1e3:.0f} ms of waiting a step: samples",
+            f"{title}, in Trainer.fit, {busy * 1e3:.0f} ms of Python "
+            f"and {wait * 1e3:.0f} ms of waiting a step: samples",
             contenders,
             3,
         )

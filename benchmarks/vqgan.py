@@ -69,6 +69,7 @@ def run(photos: list[Path], folder: Path) -> None:
             "taming, float32": contender(upstream),
         }
         compare(
-            f"VQGAN on {device}, precision {precision}: images ({equal:.2%} of {len(expected)} tokens equal)",
+            f"VQGAN on {device}, precision {precision}: images "
+            f"({equal:.2%} of {len(expected)} tokens equal)",
             contenders,
         )

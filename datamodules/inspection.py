@@ -79,7 +79,7 @@ class _Inspector:
         except BadRecord as error:
             return [("error", error.kind, str(error), error.slot)], []
         hashes = {
-            role: hashlib.sha256(np.ascontiguousarray(batch[key + role])).digest()[:12]
+            role: hashlib.sha256(batch[key + role].numpy().tobytes()).digest()[:12]
             for key in _PICTURES
             for role in ROLES[:3]
             if key + role in batch
@@ -100,7 +100,7 @@ class _Inspector:
             height, width = size = tuple(batch[key][0].tolist())
             stated = source.stated_size(index) if isinstance(source, ImageSource) else (0, 0)
             if slot == 0 and all(stated) and stated != size:
-                text = f"its size is given as {stated[1]}x{stated[0]}, but upright it is {width}x{height}"
+                text = f"it is listed as {stated[1]}x{stated[0]}, but upright is {width}x{height}"
                 yield (
                     "wrong size",
                     f"{text} (width x height). Correct the size, or remove it.",

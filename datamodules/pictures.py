@@ -70,7 +70,7 @@ def _thumbnail(picture: Tensor) -> Image.Image:
 
 def _wrap(text: str, width: int, most: int) -> list[str]:
     """Breaks at spaces where there are any, and ends in an ellipsis if there is more."""
-    lines, line = [], ""
+    lines, line = list[str](), ""
     for character in " ".join(text[:2000].split()):
         line += character
         if sum(_font(each).getlength(each) for each in line) > width - 12:

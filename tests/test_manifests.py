@@ -13,7 +13,12 @@ from hypothesis import strategies as st
 from datamodules import DataError, DPOPairDataModule, ImageTextDataModule
 from helpers import records, solid
 
-CSV = 'img_path,prompt,width,height\nsub/a.png,"one, two\nthree",24,8\nsub/a.png,NaN,8,24\nsub/a.png,猫 007,8,8\n'
+CSV = """img_path,prompt,width,height
+sub/a.png,"one, two
+three",24,8
+sub/a.png,NaN,8,24
+sub/a.png,猫 007,8,8
+"""
 JSONL = "".join(
     json.dumps(row | {"width": int(row["width"]), "height": int(row["height"])}, ensure_ascii=False)
     + "\n"

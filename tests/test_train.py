@@ -125,7 +125,8 @@ def test_resuming_from_last_gives_the_same_weights(train):
 
 def test_a_users_own_model_plugs_in_and_a_new_source_inherits_nothing(train):
     Path("mine.yaml").write_text(
-        "class_path: datamodules.ImageTextDataModule\ninit_args: {train: t2i-demo/classes, buckets: 8}"
+        "class_path: datamodules.ImageTextDataModule\n"
+        "init_args: {train: t2i-demo/classes, buckets: 8}"
     )
     train(2, "--config", "flow", "--model", "helpers.Recorder", "--data", "mine.yaml")
     assert len(torch.load("runs/flow/version_0/checkpoints/last.ckpt")["history"][0]) == 2

@@ -36,7 +36,7 @@ class ThroughputCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         codes = vocab_size(trainer) or 0
         self._used = torch.zeros(codes, dtype=torch.bool, device=pl_module.device)
-        self._feed: Feed | None = None
+        self._feed: Any = None
         self._batches = self._samples = 0
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -49,10 +49,10 @@ class ThroughputCallback(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        feed = getattr(trainer.train_dataloader, "feed", None)
-        if feed is None or not trainer.is_global_zero:
+        feed: Any = getattr(trainer.train_dataloader, "feed", None)
+        if not feed or not trainer.is_global_zero:
             return
-        if feed is not self._feed:  # its first batch pays for starting the workers
+        if self._feed != feed:  # its first batch pays for starting the workers
             self._begin(feed)
             return
         self._batches += 1

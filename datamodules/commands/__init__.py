@@ -56,4 +56,4 @@ def _report_plainly() -> None:
             f"Warning: {message}\n" if ours else usual(message, category, filename, *rest, **named)
         )
 
-    warnings.formatwarning = format_warning  # type: ignore[assignment]
+    warnings.formatwarning = format_warning

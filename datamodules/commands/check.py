@@ -64,7 +64,7 @@ def _report(data: "BaseDataModule", packed_from: "BaseDataModule | None") -> dic
     from datamodules.inspection import Problem, inspect_splits, inspect_store
     from datamodules.store.reader import DamagedStore, StoredSplit
 
-    splits, problems = [], []
+    splits, problems = [], list[Problem]()
     try:
         splits = [
             (f"{name} {number}" if data._is_mix else name, split)

@@ -23,7 +23,7 @@ def main(args: list[str]) -> None:
     from datamodules.plan.summary import summarize
 
     plan = data._schedule().epoch(options.epoch, data._batching(options.world_size))
-    sources = [
+    sources: list[dict[str, Any]] = [
         {"source": split.source.name}
         | summarize(plan[plan.table["source"] == number], split.pool, split.source.sizes())
         for number, split in data._splits.train.items()

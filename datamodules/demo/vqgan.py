@@ -28,7 +28,7 @@ _PARAMS: dict = {
 
 
 def write_vqgan(folder: Path, drawn: list[Scene], steps: int = 350) -> None:
-    pixels = np.stack([scene.draw((24, 24)) for scene in drawn[:128]])  # type: ignore[misc]
+    pixels = np.stack([np.array(scene.draw((24, 24))) for scene in drawn[:128]])
     images = normalize(torch.from_numpy(pixels).permute(0, 3, 1, 2))
     with torch.random.fork_rng([]):
         torch.manual_seed(0)

@@ -1,7 +1,7 @@
 """A split: its source, its records, and how a step of them becomes a batch."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from datamodules.sources.source import Source
 class Builder(Protocol):
     """Makes the keys of a batch that depend on the kind of data."""
 
-    # Whether loading mostly holds the GIL or decodes, and so is worth worker processes.
-    heavy: bool
+    # Whether it decodes or unpickles. If it only copies, handing a batch over from a worker
+    # process would be most of the cost, and threads do the work.
+    heavy: ClassVar[bool]
 
     def __call__(self, rows: Rows) -> dict[str, Any]: ...
 

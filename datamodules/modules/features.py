@@ -49,7 +49,7 @@ class _FeatureDataModule(BaseDataModule):
     def empty_context(self) -> torch.Tensor | None:
         """The empty prompt's embedding, (L,D)."""
         empty = self._empty()
-        return empty and torch.tensor(empty.arrays["text_embeds"])
+        return torch.tensor(empty.arrays["text_embeds"]) if empty else None
 
     @property
     def preview_prompts(self) -> list[str]:

@@ -16,7 +16,8 @@ def with_options(cls: type[T]) -> type[T]:
     parents: list[Any] = [each for each in cls.__mro__[1:] if "_option_fields" in vars(each)]
     for parent in parents:
         parent.__dataclass_fields__ = parent._option_fields
-    for each in (dataclass(cls, eq=False, repr=False), *parents):  # type: ignore[call-overload]
+    parents.append(dataclass(cls, eq=False, repr=False))
+    for each in parents:
         each._option_fields = each.__dataclass_fields__
         del each.__dataclass_fields__
     return cls

@@ -56,7 +56,7 @@ class ShardMaker:
 
     def run(self, job: Job, progress: Any) -> list[dict[str, Any]]:
         """Writes the job's shard, and gives a row of PLACES for each item."""
-        items, places = _items(job.items), []
+        items, places = _items(job.items), list[dict[str, Any]]()
         # Items of one job have one form, but for the odd preview prompt of another length.
         forms: dict[str, list[tuple[Item, dict[str, torch.Tensor]]]] = defaultdict(list)
         for item, result in self._encoded(items, job.is_image):

@@ -79,7 +79,8 @@ def _fill(
     if not quiet:
         log.info(
             f"To encode: {len(images)} of {len(needed[0])} images and {len(texts)} of "
-            f"{len(needed[1])} prompts. That takes about {_size(size)} of disk; {_size(free)} is free."
+            f"{len(needed[1])} prompts. That takes about {_size(size)} of disk; "
+            f"{_size(free)} is free."
         )
         if size > free:
             raise DataError(

@@ -65,7 +65,8 @@ def stale(store: Store, data: Any = None) -> Iterator[str]:
             then = stored.get(row["split"], {}).pop(row["index"], None)
             if then != row.get("hash"):
                 where = contents.splits[row["split"]].source.describe(row["index"])
-                yield f"{where}: {'has changed since it was packed' if then else 'is not in the store'}."
+                change = "has changed since it was packed" if then else "is not in the store"
+                yield f"{where}: {change}."
     for name, gone in stored.items():
         if gone:
             yield f"{len(gone)} of the store's {name} records are no longer in the source."
@@ -75,11 +76,12 @@ def _source(source: dict[str, Any] | None) -> Any:
     """The DataModule that was packed, with any edits made to its config file since."""
     if not source or source["name"] not in _SOURCES:
         raise DataError("It does not say how to open it. Name it: t2i check STORE --data CONFIG.")
-    arguments = dict(source["arguments"])
-    if (config := source["config"]) and (now := _arguments_in(Path(config["path"]))):
-        for name in config["arguments"].keys() - now.keys():
+    arguments, config = dict(source["arguments"]), source["config"]
+    if config and (now := _arguments_in(Path(config["path"]))):
+        then: dict[str, Any] = config["arguments"]
+        for name in then.keys() - now.keys():
             arguments.pop(name, None)
-        arguments |= {k: value for k, value in now.items() if config["arguments"].get(k) != value}
+        arguments |= {name: value for name, value in now.items() if then.get(name) != value}
     return getattr(datamodules, source["name"])(**arguments)
 
 

@@ -1,4 +1,4 @@
-"""From what the user gave as `train=` or `val=` to a source: finds files and tells layouts apart."""
+"""From the value of `train=` or `val=` to a source: finds files, and tells their layout."""
 
 import glob
 import logging

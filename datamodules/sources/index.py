@@ -35,6 +35,7 @@ def write_index(records: Records, reading: Reading, sink: Any) -> str:
             f"{reading.name} holds no records{reasons}. Check that it is the right file."
         )
     writer.close()
+    pa.default_memory_pool().release_unused()
     return digest.hexdigest()
 
 

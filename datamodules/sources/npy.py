@@ -118,7 +118,7 @@ def _at_least_one(scalar: _Scalar) -> np.dtype:
 class _Unpickler(pickle._Unpickler):
     """Python's unpickler, not C's, which allocates whatever a length or memo index asks for."""
 
-    dispatch: ClassVar = {  # type: ignore[misc]
+    dispatch: ClassVar = {
         code: load
         for code, load in pickle._Unpickler.dispatch.items()
         if code != pickle.BYTEARRAY8[0]

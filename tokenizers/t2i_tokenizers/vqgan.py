@@ -24,7 +24,7 @@ class VQGAN(nn.Module):
     def __init__(self, codec: Codec) -> None:
         super().__init__()
         self.codec = codec
-        self.requires_grad_(False).eval().to(memory_format=torch.channels_last)  # type: ignore
+        self.requires_grad_(False).eval().to(memory_format=torch.channels_last)
 
     @classmethod
     def load(

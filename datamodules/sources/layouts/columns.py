@@ -9,12 +9,13 @@ from datamodules.sources.records import NoPairs, Options
 
 # Each field, under the name that messages use, and the other names that it goes by.
 _ALIASES = {
-    "img_path": "image image_path file_name file_path path file img image_file image_name jpg png webp",
+    "img_path": "image image_path image_file image_name img file_name file_path file path "
+    "jpg png webp",
     "prompt": "caption text captions txt description",
     "width": "",
     "height": "",
-    "img_path_win": "chosen win winner image_win images_win image_path_win chosen_file_name",
-    "img_path_lose": "rejected lose loser image_lose images_lose image_path_lose rejected_file_name",
+    "img_path_win": "chosen win winner image_win images_win chosen_file_name",
+    "img_path_lose": "rejected lose loser image_lose images_lose rejected_file_name",
     "ref_img_path": "ref image_ref images_ref img_path_ref",
     "jpg_0": "image_0",
     "jpg_1": "image_1",
@@ -79,7 +80,7 @@ def choose_shape(row: Mapping[str, Any], options: Options) -> str:
 def match_columns(row: Mapping[str, Any], shape: str, chosen: Mapping[str, str]) -> dict[str, str]:
     """{field: the row's column}. `chosen` overrides the usual names."""
     needed, optional = (fields.split() for fields in SHAPES[shape])
-    matched = {}
+    matched: dict[str, str] = {}
     for field in (*needed, *optional):
         if field in chosen:
             found = [name for name in row if plain(name) == plain(chosen[field])]

@@ -23,8 +23,8 @@ def open_dataset(dataset: Any, options: Options) -> Part:
     sized = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not sized or isinstance(dataset, Mapping):
         raise DataError(
-            f"{options.split}= must be a path, a glob, a map-style data set or a list of those; got "
-            f"a {type(dataset).__name__}. Pick one split of a DatasetDict, and batch a stream "
+            f"{options.split}= must be a path, a glob, a map-style data set or a list of those; "
+            f"got a {type(dataset).__name__}. Pick one split of a DatasetDict, and batch a stream "
             "with bucket_stream."
         )
     dataset = _undecoded(dataset)

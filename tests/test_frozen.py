@@ -1,0 +1,128 @@
+"""What programs and stored files depend on. Entries may be added, but never changed."""
+
+import hashlib
+import inspect
+import json
+from importlib import import_module
+
+import numpy as np
+import pytest
+import torch
+
+import datamodules
+import t2i_tokenizers
+from datamodules import ImageTextDataModule, MixedDataModule, PackedDataModule, reference
+from datamodules.commands import COMMANDS
+from helpers import RANDOM, REPO, Recorder, epoch, fit, records, sizes_only
+
+FIXTURES = REPO / "tests/fixtures"
+
+
+def parameters(function):
+    own = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in own if p.name != "self"]))
+
+
+def interface():
+    lines = [f"batch key {key}" for key in datamodules.Batch.__annotations__]
+    for package in (datamodules, t2i_tokenizers, reference):
+        for name in package.__all__:
+            value, path = getattr(package, name), f"{package.__name__}.{name}"
+            plain = name in ("Batch", "DataError", "VQGAN")
+            lines.append(path if plain else path + parameters(value))
+            if (plain and name != "VQGAN") or package is reference or inspect.isfunction(value):
+                continue
+            ours = [c for c in value.__mro__ if c.__module__.startswith(("datamodules", "t2i_"))]
+            options = inspect.signature(value).parameters
+            for member in sorted({n for c in ours for n in vars(c) if n[0] != "_"} - set(options)):
+                found = getattr(value, member)
+                if not member.startswith("on_") or member == "on_after_batch_transfer":
+                    lines.append(
+                        f"{path}.{member}" + (parameters(found) if callable(found) else "")
+                    )
+    for command in COMMANDS.keys() - {"train"}:
+        options = import_module(f"datamodules.commands.{command}").parser()._option_string_actions
+        lines += [f"t2i {command} {option}" for option in options]
+    configs = REPO / "configs"
+    return sorted(
+        lines + [f"config {path.relative_to(configs)}" for path in configs.rglob("*.yaml")]
+    )
+
+
+def test_public_names_signatures_keys_and_flags():
+    frozen = (FIXTURES / "interface.txt").read_text().splitlines()
+    assert interface() == [line for line in frozen if not line.startswith("t2i train")]
+
+
+def test_flags_of_train(t2i):
+    text = t2i("train", "--help")[1]
+    frozen = (FIXTURES / "interface.txt").read_text().splitlines()
+    flags = [line.split()[-1] for line in frozen if line.startswith("t2i train")]
+    assert flags
+    assert [flag for flag in flags if flag not in text] == []
+
+
+def digest(value):
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]
+
+
+def streams(manifest, folder):
+    """Each kind of plan, and the draws, for fixed seeds."""
+    path = sizes_only(folder, [(100 + n * 37 % 700, 100 + n * 91 % 800) for n in range(1000)])
+    single = ImageTextDataModule(path, batch_size=4, seed=7)
+    modules = {
+        "buckets": single,
+        "pixel budget": ImageTextDataModule(
+            path, buckets=["mar_256", "mar_512"], pixels_per_batch=600_000
+        ),
+        "mix": MixedDataModule([single, ImageTextDataModule(manifest, batch_size=4)], [0.7, 0.3]),
+    }
+    found = {
+        name: digest(
+            [[step.indices.tolist(), step.size] for n in (0, 5) for step in data.plan(n, 3)]
+        )
+        for name, data in modules.items()
+    }
+    first, second = (
+        ImageTextDataModule(manifest, batch_size=size, val_fraction=0.2, **RANDOM)
+        for size in (6, 4)
+    )
+    first.setup("fit")
+    batches = [next(iter(first.train_dataloader()))]
+    second.load_state_dict(first.state_dict())
+    batches += epoch(second)
+    keys = ("indices", "prompts", "crop_offsets")
+    return found | {
+        "first step": single.plan(0, 2)[0].indices.tolist(),
+        "held out": list(records(first)),
+        "draws and elastic rest": digest(
+            [[np.array(b[key]).tolist() for key in keys] for b in batches]
+        ),
+        "fingerprint": first.state_dict()["fingerprint"],
+    }
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_seed_gives_the_indices_that_checkpoints_rely_on(manifest, tmp_path):
+    assert streams(manifest, tmp_path) == json.loads((FIXTURES / "streams.json").read_text())
+
+
+def version_1(**options):
+    return PackedDataModule(FIXTURES / "v1/store", null_text_ratio=0.2, num_workers=0, **options)
+
+
+def test_a_store_of_version_1_opens_whole():
+    expected, rows = torch.load(FIXTURES / "v1/expected.pt")["records"], records(version_1())
+    assert rows.keys() == expected.keys()
+    for index, row in expected.items():
+        for key, value in row.items():
+            found = rows[index][key]
+            assert torch.equal(found, value) if torch.is_tensor(value) else found == value
+
+
+def test_a_checkpoint_of_version_1_resumes_where_it_was():
+    """It was saved in an epoch whose batch size had already changed once."""
+    model = fit(version_1(batch_size=3), FIXTURES / "v1/step.ckpt", Recorder(), max_epochs=2)
+    assert [[index for index, _ in batch] for batch in model.seen] == torch.load(
+        FIXTURES / "v1/expected.pt"
+    )["indices"]
