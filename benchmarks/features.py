@@ -60,7 +60,7 @@ def packed(folder: Path) -> None:
         ]
     )
     peers.write_litdata(map(load, range(RECORDS)), folder / "lit")
-    streamed = litdata.StreamingDataset(str(folder / "lit"), shuffle=True)
+    streamed = litdata.StreamingDataset(str(folder / "lit"), shuffle=True, batch_decode=0)
     files, data = (
         peers.Mapped(load, range(RECORDS)),
         PackedDataModule(folder / "store", batch_size=BATCH),

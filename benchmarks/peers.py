@@ -93,7 +93,10 @@ def webdataset(samples: Samples, folder: Path) -> Callable[[int], DataLoader]:
 
 
 def litdata(samples: Samples, folder: Path) -> Callable[[int], DataLoader]:
-    """With our decoder and resize, so that only the loaders differ."""
+    """With our decoder and resize, so that only the loaders differ.
+
+    Its default decodes 256 rows at a time, which for rows this large is several times slower.
+    """
     import litdata as ld
 
     def transform(sample: dict[str, Any]) -> dict[str, Any]:
@@ -107,7 +110,7 @@ def litdata(samples: Samples, folder: Path) -> Callable[[int], DataLoader]:
         {"jpg": path.read_bytes(), "h": h, "w": w, "text": "a photo"} for path, (h, w) in samples
     )
     write_litdata(rows, folder)
-    dataset = ld.StreamingDataset(str(folder), transform=transform)
+    dataset = ld.StreamingDataset(str(folder), transform=transform, batch_decode=0)
     return lambda n: ld.StreamingDataLoader(
         dataset, batch_size=BATCH, num_workers=n, persistent_workers=n > 0, collate_fn=collate
     )

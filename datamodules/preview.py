@@ -28,7 +28,10 @@ _NAMES = {WIN: "winner", LOSE: "loser", REF: "reference"}
 def steps_from(data: BaseDataModule, first: int, world_size: int, count: int) -> list[Named]:
     length = len(data.plan(0, world_size))
     places = (divmod(number, length) for number in range(first, first + count))
-    return [(f"epoch {e}, step {n}", data.plan(e, world_size)[n]) for e, n in places]
+    return [
+        (f"step {e * length + n} (epoch {e}, batch {n})", data.plan(e, world_size)[n])
+        for e, n in places
+    ]
 
 
 def steps_before(data: BaseDataModule, checkpoint: Path, count: int) -> list[Named]:
@@ -45,7 +48,7 @@ def steps_before(data: BaseDataModule, checkpoint: Path, count: int) -> list[Nam
     numbers = range(max(first, end.step - count), end.step)
     if not numbers:
         raise DataError(f"{checkpoint} was saved before its run took a step. Use --step instead.")
-    return [(f"epoch {end.epoch}, step {n}", plan[n - first]) for n in numbers]
+    return [(f"epoch {end.epoch}, batch {n}", plan[n - first]) for n in numbers]
 
 
 @dataclass

@@ -127,7 +127,8 @@ class Recorder(LightningModule):
 
     def training_step(self, batch, batch_idx):
         self.seen.append(signature(batch))
-        self.epochs.append([self.current_epoch, batch_idx])
+        logger_step = self.trainer.fit_loop.epoch_loop._batches_that_stepped
+        self.epochs.append([self.current_epoch, batch_idx, logger_step])
         self.last = batch
         value = next(
             batch[key] for key in ("latents", "images", "images_win", "indices") if key in batch

@@ -105,6 +105,11 @@ def worker_dies():
     fit(images(), max_epochs=99, limit_val_batches=0, callbacks=[At(2, 0, kill)], **DDP)
 
 
+def made_too_early():
+    (data := images()).setup("fit")
+    trainer(max_epochs=1, **DDP).fit(Recorder(), data.train_dataloader())
+
+
 def too_many_bad():
     fit(images(max_bad_fraction=0.06), max_epochs=1, limit_val_batches=0, **DDP)
 

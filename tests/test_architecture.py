@@ -52,10 +52,8 @@ def test_the_tokenizers_stand_alone_and_hide_nothing():
     ("code", "absent"),
     [
         ("from datamodules.commands import main; main(['--help'])", ["torch", "numpy"]),
-        (
-            "from datamodules import *; from t2i_tokenizers import *",
-            ["taming", "diffusers", "transformers.models"],
-        ),
+        ("from datamodules import *", ["taming", "diffusers"]),  # Lightning imports transformers
+        ("from t2i_tokenizers import *", ["taming", "diffusers", "transformers", "lightning"]),
         ("import datamodules", ["taming", "diffusers", "transformers"]),
     ],
 )

@@ -97,7 +97,7 @@ def test_check_recognises_pairs_and_feature_sets(t2i, tmp_path):
         1,
         {("identical pair", "train", 0), ("missing", "train", 1)},
     )
-    assert Path("x.txt").read_text().splitlines()[1:] == [str(tmp_path / "c.png")]
+    assert Path("x.txt").read_text().splitlines()[1:] == ["c.png"]
     np.save(
         make_features(tmp_path / "set", 5) / "train/3_0.npy", np.full((5, 4), np.inf, np.float32)
     )

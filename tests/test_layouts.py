@@ -239,7 +239,43 @@ def test_folders_called_train_and_val_are_splits_not_classes(root):
     save_images(root / "train/cat")
     save_images(root / "val/dog")
     assert {prompt for _, prompt, _ in read(root)} == {"cat"}
-    assert {prompt for _, prompt, _ in read(root, val=root)} == {"dog"}
+    with pytest.raises(DataError, match='the class "dog"'):
+        read(root, val=root)
+    (root / "train/dog").mkdir()
+    rows = records(ImageTextDataModule(root, root)).values()
+    assert {(row["prompts"], int(row["labels"])) for row in rows} == {("dog", 1)}
+
+
+def test_a_class_may_be_called_train_and_labels_span_a_list(root):
+    for name in ("a/bus", "a/train", "b/car"):
+        save_images(root / name)
+    rows = records(ImageTextDataModule([root / "a", root / "b"])).values()
+    assert {row["prompts"]: int(row["labels"]) for row in rows} == {"bus": 0, "car": 1, "train": 2}
+
+
+@pytest.mark.parametrize("names", [("train-0", "eval-0"), ("part-0", "val-0")])
+def test_held_out_files_are_never_trained_on(root, names):
+    for name in names:
+        write_parquet(root / f"{name}.parquet", [{"image": encoded(IMAGES[0]), "text": name}])
+    assert [prompt for _, prompt, _ in read(root) + read(root, val=root)] == list(names)
+
+
+def test_a_score_is_not_taken_for_the_caption(root):
+    write_jsonl(save_images(root) / "metadata.jsonl", [{"file_name": "0.png", "score": 5.31}])
+    with pytest.raises(DataError, match='no "prompt"'):
+        read(root)
+
+
+def test_a_data_set_that_fails_on_one_row_has_one_bad_record():
+    class Rows(list):
+        def __getitem__(self, index):
+            if index == 0:
+                raise OSError("cannot identify image file")
+            return super().__getitem__(index)
+
+    with pytest.warns(UserWarning, match="row 0.*cannot identify"):
+        rows = records(ImageTextDataModule(Rows(table("image", "text", IMAGES)), buckets=8))
+    assert [bool(row["valid"]) for row in rows.values()] == [False, True, True, True]
 
 
 def test_the_index_follows_changes_to_the_source(root):
@@ -347,7 +383,7 @@ def test_hpd_preferences_and_rankings(root):
         for own in ([0, 1], [1, 0], [0, 0])
     ]
     assert read_pairs(write_json(root / "train.json", rows)) == [(1, 0), (0, 1)]
-    rows = [{"prompt": "p", "image_path": [f"train/{n}" for n in NAMES[:3]], "rank": [10, 2, 9]}]
+    rows = [{"prompt": "p", "image_path": [f"train/{n}" for n in NAMES], "rank": [10, 2, 9, -1]}]
     assert read_pairs(write_json(root / "test.json", rows)) == [(1, 0), (2, 0), (1, 2)]
 
 

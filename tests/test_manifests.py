@@ -78,6 +78,12 @@ def test_an_unquoted_tsv_keeps_its_quotes(tmp_path):
     assert [prompt for prompt, _ in read(tmp_path, text, "m.tsv")] == ['"Stop" sign', '5" nail']
 
 
+def test_bare_quotes_in_a_tsv_swallow_no_rows(tmp_path):
+    captions = ['"Sunset', "a dog", 'a monitor, 27"']
+    text = "image\ttext\n" + "".join(f"sub/a.png\t{caption}\n" for caption in captions)
+    assert [prompt for prompt, _ in read(tmp_path, text, "m.tsv")] == captions
+
+
 def test_json_values_stay_as_they_are_written(tmp_path):
     values = ["1.50", "NaN", '"2024-01-01"', '"half \\ud83d"']
     text = "".join(f'{{"img_path": "sub/a.png", "prompt": {value}}}\n' for value in values)

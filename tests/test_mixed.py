@@ -103,6 +103,19 @@ def test_sources_that_do_not_agree_are_refused(manifest):
             MixedDataModule([plain, plain], weights)
 
 
+def test_sources_whose_values_mean_different_things_are_refused(manifest, tmp_path):
+    texts = [
+        ImageTextDataModule(manifest, tokenizer=name) for name in ("byt5", "google-t5/t5-small")
+    ]
+    with pytest.raises(DataError, match="same tokenizer"):
+        MixedDataModule(texts, [1, 1]).setup("fit")
+    root = make_features(tmp_path, 16)
+    with pytest.raises(DataError, match="scale"):
+        MixedDataModule(
+            [MSCOCOFeatureDataModule(root, latent_scale=s) for s in (1, 2)], [1, 1]
+        ).setup("fit")
+
+
 def test_other_weights_are_a_change_of_data(manifest):
     def mix(*weights):
         return MixedDataModule([ImageTextDataModule(manifest, buckets=8)] * 2, weights)

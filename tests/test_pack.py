@@ -245,7 +245,8 @@ def test_what_goes_stale_is_reported_and_only_that_is_redone(pack, t2i):
 
     save_vae("vae"), save_clip("clip")
     pack(colours(), *(encoders := ("--vae", "vae", "--text-encoder", "clip")))
-    first, before = stored(), shards()
+    first, before, state = stored(), shards(), dm.PackedDataModule("store").state_dict()
+    assert "would be deleted" in pack("data.yaml", "--vae", "vae", status=1)
     assert "0 of 4 images and 0 of 5 prompts" in pack("data.yaml", *encoders)
 
     stat = os.stat("red.bmp")
@@ -256,6 +257,9 @@ def test_what_goes_stale_is_reported_and_only_that_is_redone(pack, t2i):
     assert [
         torch.equal(r["latent_moments"], first[n]["latent_moments"]) for n, r in stored().items()
     ] == [0, 1, 1, 1]
+
+    with pytest.raises(dm.DataError, match="changed since the checkpoint"):
+        dm.PackedDataModule("store").load_state_dict(state)
 
     colours({"blue": "navy"})
     repack("0 of 4 images and 1 of 5 prompts", "blue.bmp: has changed")

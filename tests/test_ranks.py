@@ -76,7 +76,11 @@ def test_sigkill_then_resume_on_the_same_ranks_and_on_others():
 
 @pytest.mark.parametrize(
     ("scenario", "message"),
-    [("rank_raises", "ZeroDivisionError"), ("worker_dies", "DataLoader worker")],
+    [
+        ("rank_raises", "ZeroDivisionError"),
+        ("worker_dies", "DataLoader worker"),
+        ("made_too_early", "same batches"),
+    ],
 )
 def test_a_failure_on_one_rank_leaves_none_waiting(scenario, message):
     assert message in run(SCRIPT, scenario, succeeds=False)

@@ -164,7 +164,7 @@ def test_after_changes_of_batch_size_the_epoch_is_what_was_not_yet_seen(manifest
     )
     model = fit(data := images(manifest, batch_size=sizes[2]), "c.ckpt", max_epochs=2)
     first, second = (
-        [b for b, (e, _) in zip(model.seen, model.epochs, strict=True) if e == n] for n in (0, 1)
+        [b for b, (e, *_) in zip(model.seen, model.epochs, strict=True) if e == n] for n in (0, 1)
     )
     assert len(set(flat(first))) == len(flat(first)) > 50 - sizes[2]
     assert flat(second) == [index for step in data.plan(1) for index in step.indices[0]]

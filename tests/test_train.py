@@ -1,6 +1,7 @@
 """train.py, the bundled configs and the reference models."""
 
 import csv
+import sys
 from pathlib import Path
 
 import pytest
@@ -131,6 +132,14 @@ def test_a_users_own_model_plugs_in_and_a_new_source_inherits_nothing(train):
     train(2, "--config", "flow", "--model", "helpers.Recorder", "--data", "mine.yaml")
     assert len(torch.load("runs/flow/version_0/checkpoints/last.ckpt")["history"][0]) == 2
     assert "tokenizer: null" in Path("runs/flow/version_0/config.yaml").read_text()
+
+
+def test_a_model_in_the_working_folder_trains_on_a_bare_path(train, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("my_model.py").write_text("from helpers import Recorder\nclass Mine(Recorder): pass\n")
+    train(1, "--model", "my_model.Mine", "--data.train", "t2i-demo/sidecars")
+    train(1, "--model", "my_model.Mine", "--data", "t2i-demo/pairs.jsonl", "--data.buckets", 8)
+    assert "DPOPairDataModule" in torch.load("runs/default/version_1/checkpoints/last.ckpt")
 
 
 def test_train_py_runs_under_ddp_with_the_overlay():

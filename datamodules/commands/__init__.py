@@ -53,7 +53,9 @@ def _report_plainly() -> None:
     def format_warning(message: Any, category: Any, filename: str, *rest: Any, **named: Any) -> str:
         ours = filename.startswith(package)
         return (
-            f"Warning: {message}\n" if ours else usual(message, category, filename, *rest, **named)
+            f"\nWarning: {message}\n"
+            if ours
+            else usual(message, category, filename, *rest, **named)
         )
 
     warnings.formatwarning = format_warning

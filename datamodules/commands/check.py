@@ -43,10 +43,11 @@ def main(args: list[str]) -> None:
     report = _report(data, source)
     print(json.dumps(report, indent=1) if options.json else _as_text(report))
     if options.write_exclude:
-        from datamodules.sources.exclude import write_list
+        from datamodules.sources.exclude import shortest_names, write_list
 
         errors = (p for p in report["problems"] if p["severity"] == "error" and p["file"])
-        write_list(options.write_exclude, (problem["file"] for problem in errors))
+        sources = [split.source for splits in data._splits for split in splits.values()]
+        write_list(options.write_exclude, shortest_names(sources, [p["file"] for p in errors]))
     if report["errors"]:
         sys.exit(1)
 
@@ -116,7 +117,7 @@ def _as_text(report: dict[str, Any]) -> str:
         ]
         if len(shown) < len(messages):
             lines.append(f"  ... and {len(messages) - len(shown)} more; --json lists them all.")
-    return "\n".join([*lines, "", f"{report['errors']} errors, {report['warnings']} warnings"])
+    return "\n".join([*lines, "", f"Errors: {report['errors']}. Warnings: {report['warnings']}."])
 
 
 def _printable(text: str) -> str:

@@ -73,7 +73,9 @@ def find_config(name: str) -> Path | None:
 def read_config(path: Path) -> dict[str, Any]:
     try:
         content = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError, RecursionError) as error:
+    except OSError as error:
+        raise DataError(f"Cannot read the config {path}: {error.strerror}.") from error
+    except (yaml.YAMLError, RecursionError) as error:
         raise DataError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(content, dict):
         raise DataError(f"{path} is not a config: it should hold `name: value` lines.")
@@ -90,21 +92,24 @@ def make_demo_if_used(config: Any) -> None:
 
 def open_data(given: str, overrides: Sequence[str]) -> BaseDataModule:
     """`given` is a data config, a training config or the path of data. Overrides are `--data.X`."""
-    if path := find_config(given):
-        return _build(_data_section(path), overrides)
-    root = Path(given).expanduser()
+    path = find_config(given)
+    return _build(_data_section(path) if path else section_for(given, overrides), overrides)
+
+
+def section_for(path: str, overrides: Sequence[str]) -> dict[str, Any]:
+    """The data config that reads what lies at a path."""
+    root = Path(path).expanduser()
     if is_store(root):
-        return _build(_section("PackedDataModule", root=given), overrides)
+        return _section("PackedDataModule", root=path)
     if (root / "img_text_pair.jsonl").is_file():
-        return _build(_section("JDBFeatureDataModule", root=given), overrides)
+        return _section("JDBFeatureDataModule", root=path)
     if any(next((root / split).glob("[0-9]*_[0-9].npy"), None) for split in ("train", "val")):
-        return _build(_section("MSCOCOFeatureDataModule", root=given), overrides)
+        return _section("MSCOCOFeatureDataModule", root=path)
     try:
-        data = _build(_section("DPOPairDataModule", train=given), overrides)
-        _ = data._splits
+        _build(pairs := _section("DPOPairDataModule", train=path), overrides)._open()
     except (NoPairs, NoRecords):
-        data = _build(_section("ImageTextDataModule", train=given), overrides)
-    return data
+        return _section("ImageTextDataModule", train=path)
+    return pairs
 
 
 def _section(name: str, **arguments: str) -> dict[str, Any]:

@@ -40,18 +40,24 @@ class Parser(ShortErrors, argparse.ArgumentParser):
 
     def parse(self, args: Sequence[str]) -> argparse.Namespace:
         """`--data.NAME VALUE` pairs are set aside, for `open`."""
-        own, self._overrides, words = [], list[str](), iter(args)
-        for word in words:
-            if word.startswith("--data."):
-                self._overrides += [word] if "=" in word else [word, next(words, "")]
-            else:
-                own.append(word)
+        own, self._overrides = split_overrides(args)
         return self.parse_args(own)
 
     def open(self, given: str) -> "BaseDataModule":
         from datamodules.commands.configs import open_data
 
         return open_data(given, self._overrides)
+
+
+def split_overrides(args: Sequence[str]) -> tuple[list[str], list[str]]:
+    """(other arguments, `--data.NAME VALUE` pairs)."""
+    others, overrides, words = [], [], iter(args)
+    for word in words:
+        if word.startswith("--data."):
+            overrides += [word] if "=" in word else [word, next(words, "")]
+        else:
+            others.append(word)
+    return others, overrides
 
 
 def positive(text: str) -> int:

@@ -1,6 +1,10 @@
 """Trains any LightningModule on any source, by config. With no arguments, it runs the demo."""
 
+import json
 import logging
+import os
+import re
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +23,9 @@ from datamodules.commands.configs import (
     find_config,
     make_demo_if_used,
     read_config,
+    section_for,
 )
+from datamodules.commands.options import split_overrides
 from datamodules.errors import DataError
 
 log = logging.getLogger(__name__)
@@ -75,6 +81,10 @@ def main(args: list[str]) -> None:
     # A resumed run logs into a new version's folder on purpose.
     warnings.filterwarnings("ignore", "The dirpath has changed from")
     warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")  # Lightning's use of torch
+    warnings.filterwarnings("ignore", ".*smaller than the logging interval")  # steps span epochs
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_advert)
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # for --model, as with `python -m`
     cli = TrainCLI(
         args=_resolved(args),
         run=False,
@@ -87,21 +97,37 @@ def main(args: list[str]) -> None:
     cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint)
 
 
+def _is_no_advert(record: logging.LogRecord) -> bool:
+    return "Tip: For seamless cloud" not in record.getMessage()
+
+
 def _resolved(args: list[str]) -> list[str]:
-    """The arguments with bundled configs found, after flow.yaml if they name no model."""
-    resolved, has_model = [], False
+    """The arguments with configs found, after the demo's model and data if they name none."""
+    resolved, given = [], set()
     for option, value in _options(args):
-        path = None
         if value and option in ("--config", "-c"):
-            path = find_config(value)
-            has_model |= path is None or "model" in read_config(path)
+            path = find_config(value) or Path(value)
+            given |= set(read_config(path))
+            value = str(path)
         elif value and option == "--data":
-            path = find_config(value)
-            if path and "class_path" in read_config(path):
-                resolved.append("--data=null")  # or the earlier source's settings would linger
-        has_model |= option == "--model"
-        resolved += [option] if value is None else [option, str(path or value)]
-    return resolved if has_model else ["--config", str(find_config("configs/flow.yaml")), *resolved]
+            value, replaces = _data_argument(value, split_overrides(args)[1])
+            resolved += ["--data=null"] * replaces  # or the earlier source's settings would linger
+        given.add(option.removeprefix("--"))
+        resolved += [option] if value is None else [option, value]
+    if "model" not in given:
+        return ["--config", str(find_config("configs/flow.yaml")), *resolved]
+    if "data" not in given and split_overrides(args)[1]:
+        return ["--data", str(find_config("configs/data/image_text.yaml")), *resolved]
+    return resolved
+
+
+def _data_argument(value: str, overrides: list[str]) -> tuple[str, bool]:
+    """What to give the parser for a config, the data itself or a class; and if that is a source."""
+    if path := find_config(value):
+        return str(path), "class_path" in read_config(path)
+    if os.path.exists(value) or re.fullmatch(r"[^{]*[/*].*", value):
+        return json.dumps(section_for(value, overrides)), True
+    return value, False
 
 
 def _options(args: list[str]) -> Iterator[tuple[str, str | None]]:

@@ -12,9 +12,10 @@ from datamodules.load.latents import sample_latents
 from datamodules.load.memory import allocate
 from datamodules.load.rows import Rows
 from datamodules.store.reader import Store, StoredSplit
-from datamodules.store.shards import widen
+from datamodules.store.shards import stack_into
 
 _GRIDS = ("images", "latent_moments", "image_tokens")
+_DTYPES = {"images": torch.uint8, "latent_moments": torch.float32, "text_embeds": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,7 @@ class PackedBuilder:
         flipped = rows.chance("flip", self.hflip, indices).astype(int)
         batch: dict[str, Any] = {}
         for slot, role in enumerate(store.manifest.roles):
-            items = store.items(source.places[indices, slot, flipped])
-            values = _gather(self._cropped(items, rows))
+            values = _gather(_cropped(store.views(source.places[indices, slot, flipped]), rows))
             if "latent_moments" in values:
                 values["latents"] = sample_latents(
                     values["latent_moments"], rows, role, *self.latent_scaling
@@ -57,36 +57,35 @@ class PackedBuilder:
             batch["labels"] = source.labels[indices].astype(np.int64)
         return batch
 
-    def _cropped(self, items: list[dict[str, Any]], rows: Rows) -> list[dict[str, Any]]:
-        """Grids cut, about their centres, to the size that the step's records share."""
-        if rows.step.size is None:
-            return items
-        sizes, want = rows.pool.buckets.sizes, np.array(rows.step.size)
-        for item, bucket in zip(items, rows.pool.bucket_of[rows.indices], strict=True):
-            if (size := sizes[bucket]) == rows.step.size:
-                continue
-            strides = {key: size[1] // item[key].shape[-1] for key in _GRIDS if key in item}
-            common = math.lcm(*strides.values())  # so that latents and tokens show the same part
-            start = (size - want) // (2 * common) * common
-            for key, stride in strides.items():
-                (top, left), (bottom, right) = start // stride, (start + want) // stride
-                item[key] = item[key][..., top:bottom, left:right]
-            item["crop_offsets"] = item["crop_offsets"] + start
-        return items
-
 
 def gather_texts(store: Store, ids: np.ndarray) -> dict[str, Any]:
     """The text keys for these rows of the store's prompts."""
-    batch: dict[str, Any] = _gather(store.items(store.prompt_places[ids]))
+    batch: dict[str, Any] = _gather(store.views(store.prompt_places[ids]))
     prompts = store.prompts(ids)
     return batch if None in prompts else batch | {"prompts": prompts}
 
 
-def _gather(items: list[dict[str, np.ndarray]]) -> dict[str, torch.Tensor]:
+def _cropped(views: dict[str, list[np.ndarray]], rows: Rows) -> dict[str, list[np.ndarray]]:
+    """Grids cut, about their centres, to the size that the step's records share."""
+    if rows.step.size is None:
+        return views
+    sizes, want = rows.pool.buckets.sizes, np.array(rows.step.size)
+    for row, bucket in enumerate(rows.pool.bucket_of[rows.indices]):
+        if (size := sizes[bucket]) == rows.step.size:
+            continue
+        strides = {key: size[1] // views[key][row].shape[-1] for key in _GRIDS if key in views}
+        common = math.lcm(*strides.values())  # so that latents and tokens show the same part
+        start = (size - want) // (2 * common) * common
+        for key, stride in strides.items():
+            (top, left), (bottom, right) = start // stride, (start + want) // stride
+            views[key][row] = views[key][row][..., top:bottom, left:right]
+        views["crop_offsets"][row] = views["crop_offsets"][row] + start
+    return views
+
+
+def _gather(views: dict[str, list[np.ndarray]]) -> dict[str, torch.Tensor]:
     batch = {}
-    for key, first in items[0].items():
-        dtype = torch.float32 if key in ("latent_moments", "text_embeds") else torch.int64
-        batch[key] = allocate((len(items), *first.shape), torch.uint8 if key == "images" else dtype)
-        for item, out in zip(items, batch[key].numpy(), strict=True):
-            widen(item[key], out)
+    for key, rows in views.items():
+        batch[key] = allocate((len(rows), *rows[0].shape), _DTYPES.get(key, torch.int64))
+        stack_into(batch[key].numpy(), rows)
     return batch

@@ -15,6 +15,7 @@ from datamodules.modules.options import with_options
 from datamodules.plan.buckets import Buckets, BucketSpec
 from datamodules.plan.pool import Batching
 from datamodules.sources.discover import open_images
+from datamodules.sources.images import ImageSource
 from datamodules.sources.layouts.columns import chosen_columns
 from datamodules.sources.records import Options
 from t2i_tokenizers.prompts import PromptTokenizer
@@ -76,14 +77,18 @@ class ImageTextDataModule(BaseDataModule):
         return PromptTokenizer(self.tokenizer, 77 if self.max_length is None else self.max_length)
 
     def _open(self) -> tuple[Split | None, Split | None]:
-        train = self._open_split(self.train, "train")
-        return train, None if self.val is None else self._open_split(self.val, "val")
+        train = self._source(self.train, "train")
+        if self.val is None:
+            return self._split(train), None
+        val = self._source(self.val, "val")
+        val.label_like(train)
+        return self._split(train), self._split(val)
 
-    def _open_split(self, data: Any, name: str) -> Split:
-        options = Options(
-            self._pairs, name, chosen_columns(self.columns), Limits.parse(self.limits)
-        )
-        source = open_images(data, self.image_root, options)
+    def _source(self, data: Any, split: str) -> ImageSource:
+        columns, limits = chosen_columns(self.columns), Limits.parse(self.limits)
+        return open_images(data, self.image_root, Options(self._pairs, split, columns, limits))
+
+    def _split(self, source: ImageSource) -> Split:
         pixels = Pixels(source, self.crop == "random", self.hflip, self.background)
         builder = ImageBuilder(pixels, self.prompt_tokenizer)
         return Split.of(source, builder, Buckets.parse(self.buckets))

@@ -11,10 +11,13 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from datamodules.batch import Batch
+from datamodules.errors import DataError
 from datamodules.load.split import Loaded, Split
 from datamodules.load.workers import Workers
+from datamodules.modules import ranks
 from datamodules.modules.budget import Budget
 from datamodules.modules.position import Position, Run
 from datamodules.modules.progress import TrainerProgress
@@ -42,9 +45,14 @@ class Feed:
 
     def __init__(self, splits: Mapping[int, Split], workers: Workers, budget: Budget) -> None:
         self.splits, self.workers, self.budget = splits, workers, budget
-        self.seconds_waited = 0.0
+        self.seconds_waited, self._knows_ranks = 0.0, ranks.is_distributed()
 
     def batches(self, plan: Plan) -> Iterator[Batch]:
+        if ranks.is_distributed() and dist.get_world_size() > 1 and not self._knows_ranks:
+            raise DataError(
+                "This loader was made before the ranks were started, so all of them would get the "
+                "same batches. Pass the DataModule: trainer.fit(model, datamodule=data)."
+            )
         asked = time.perf_counter()
         results = self.workers.map(plan)
         for (batch, problems), source in zip(results, plan.table["source"], strict=True):

@@ -96,6 +96,13 @@ class MixedDataModule(BaseDataModule):
                     f"source {number} has {only[1]}. Give them the same kind of data and the same "
                     "tokenizer, or pack them with the same encoders."
                 )
+        builders = [split.build for split in splits.train.values()]
+        tokenizers = filter(None, (getattr(builder, "tokenizer", None) for builder in builders))
+        if len({frozenset(each.tokenizer.get_vocab().items()) for each in tokenizers}) > 1:
+            raise DataError("The sources' ids mean different things. Give them the same tokenizer.")
+        scalings = {getattr(builder, "latent_scaling", None) for builder in builders}
+        if len(scalings) > 1 and any(key.startswith("latents") for key in forms[0]):
+            raise DataError(f"The sources' latents differ in (scale, shift): {scalings}. Set one.")
         return splits
 
     @cached_property

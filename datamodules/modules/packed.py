@@ -41,10 +41,10 @@ class PackedDataModule(BaseDataModule):
     def latent_shape(self) -> tuple[int, ...] | None:
         """(channels, height, width) of the first record's `latents`, if the store has them."""
         source: Any = (self._splits.train or self._splits.val)[0].source
-        (item,) = self._store.items(source.places[source.records[:1], 0, 0])
-        if "latent_moments" not in item:
+        views = self._store.views(source.places[source.records[:1], 0, 0])
+        if "latent_moments" not in views:
             return None
-        channels, *grid = item["latent_moments"].shape
+        channels, *grid = views["latent_moments"][0].shape
         return (channels // 2, *grid)
 
     @property

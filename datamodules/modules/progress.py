@@ -27,6 +27,8 @@ class TrainerProgress(Callback):
         self._trainer = trainer
         self._resumed = Position()
         self._epochs_behind = 0  # the data's epochs count from where it last started afresh
+        # The loggers' step of the next batch. Lightning's own count drifts at a resume.
+        self._logger_step: int | None = 0
 
     @classmethod
     def of(cls, trainer: Any) -> "TrainerProgress | None":
@@ -67,11 +69,19 @@ class TrainerProgress(Callback):
         finished = step >= self.limit() or (batches.is_last_batch and step == batches.current.ready)
         return replace(self._at(started - 1, step), finished=finished)
 
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.fit_loop.is_resuming and self._logger_step is not None:
+            trainer.fit_loop.epoch_loop._batches_that_stepped = self._logger_step
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        loop = trainer.fit_loop.epoch_loop
+        self._logger_step = loop._batches_that_stepped + (not loop._should_accumulate())
+
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if state := find_state(checkpoint):
-            state["epochs_behind"] = self._epochs_behind
+            state.update(epochs_behind=self._epochs_behind, logger_step=self._logger_step)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -80,6 +90,7 @@ class TrainerProgress(Callback):
             return
         loop, state = checkpoint["loops"]["fit_loop"], find_state(checkpoint)
         position = self.run().restore(state)
+        self._logger_step = (state or {}).get("logger_step")
         if state and position:
             self._resumed, self._epochs_behind = position, state.get("epochs_behind", 0)
         else:
@@ -103,11 +114,9 @@ def _rewrite(loop: dict[str, Any], epoch: int, step: int) -> None:
     batches = loop["epoch_loop.batch_progress"]
     total = batches["total"]["processed"]
     # In a checkpoint from on_train_batch_end, "completed" lags by one. Within an epoch Lightning
-    # recognises that and catches up, its loggers' step too; between epochs that is done here.
-    lag = min(1, total - batches["total"]["completed"])
+    # recognises that and catches up.
+    lag = min(1, total - batches["total"]["completed"]) if step else 0
     if not step:
-        loop["epoch_loop.state_dict"]["_batches_that_stepped"] += lag
-        lag = 0
         loop["epoch_loop.val_loop.batch_progress"] = {
             **{name: dict.fromkeys(_COUNTS, 0) for name in ("total", "current")},
             "is_last_batch": False,

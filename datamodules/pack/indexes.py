@@ -1,5 +1,6 @@
 """From the survey and the places of all items to the store's indexes and manifest."""
 
+import hashlib
 import logging
 from typing import Any
 
@@ -61,7 +62,7 @@ def write_indexes(
         splits[name] = {
             "index": writer.add_table(pa.table(index)),
             "records": len(split.source),
-            "digest": split.source.digest,
+            "digest": hashlib.sha256("".join(own["hash"].to_pylist()).encode()).hexdigest(),
             "fixed_caption": split.build.fixed_caption,
         }
     (extras,) = prompt_ids(records.filter(pc.field("split") == EXTRAS)).to_pylist()

@@ -21,6 +21,7 @@ from datamodules.pack.indexes import write_indexes
 from datamodules.pack.recipe import recipe_of
 from datamodules.pack.survey import PLACES, RECORDS, distinct_items, stock, survey, survey_tasks
 from datamodules.pack.team import Team
+from datamodules.store.manifest import Manifest, NewerStore
 from datamodules.store.writer import StoreWriter
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ def pack(
             data.setup("predict")
             contents = Contents(data, Encoders(settings, device))
             with writer.claim() if team.rank == 0 else nullcontext():
+                _keep_encoders(root, contents)
                 team.meet("claimed")
                 records, places = _fill(contents, writer, team, shard_size, quiet)
                 team.meet("filled", wait=team.rank == 0)  # the others have read the scratch files
@@ -59,6 +61,21 @@ def pack(
             f"Cannot write to {root}: {error.strerror or error}. Make room, and run the same "
             "command again: finished shards, and any earlier store there, are kept."
         ) from error
+
+
+def _keep_encoders(root: Path, contents: Contents) -> None:
+    """A forgotten flag must not throw away hours of encoding."""
+    try:
+        earlier = Manifest.read(root).encoders
+    except NewerStore:
+        raise
+    except DataError:  # unfinished or damaged, which this pack mends
+        return
+    for name in earlier.keys() - contents.encoders.record.keys():
+        raise DataError(
+            f"{root} was packed with --{name.replace('_', '-')} {earlier[name]['name']}, and all "
+            "that it gave would be deleted. Name it again, or give --out a new folder."
+        )
 
 
 def _fill(

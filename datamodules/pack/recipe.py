@@ -76,18 +76,18 @@ def _source(source: dict[str, Any] | None) -> Any:
     """The DataModule that was packed, with any edits made to its config file since."""
     if not source or source["name"] not in _SOURCES:
         raise DataError("It does not say how to open it. Name it: t2i check STORE --data CONFIG.")
-    arguments, config = dict(source["arguments"]), source["config"]
+    name, arguments, config = source["name"], dict(source["arguments"]), source["config"] or {}
     if config and (now := _arguments_in(Path(config["path"]))):
         then: dict[str, Any] = config["arguments"]
-        for name in then.keys() - now.keys():
-            arguments.pop(name, None)
-        arguments |= {name: value for name, value in now.items() if then.get(name) != value}
-    return getattr(datamodules, source["name"])(**arguments)
+        for removed in then.keys() - now.keys():
+            arguments.pop(removed, None)
+        arguments |= {key: value for key, value in now.items() if then.get(key) != value}
+    return getattr(datamodules, name)(**arguments)
 
 
 def _arguments_in(config: Path) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(config.read_bytes()) if config.is_file() else {}
+        content: Any = yaml.safe_load(config.read_bytes()) if config.is_file() else {}
         return dict(content.get("data", content)["init_args"])
     except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError):
         return {}

@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from pathlib import Path
 
 import pyarrow as pa
@@ -51,9 +52,19 @@ def cached(subject: object, state: str, build: Callable[[Path], None]) -> Path:
                 f"Cannot write an index into {family}: {error}. Free some space there, or set "
                 "T2I_CACHE_DIR to a folder that you can write to."
             ) from error
+    mark_used(entry)
+    return entry
+
+
+def mark_used(entry: Path) -> None:
+    """Keeps an entry from being cleaned away. The disk is touched once in each hour."""
+    _touch(entry, hour=time.time() // 3600)
+
+
+@lru_cache(maxsize=4096)
+def _touch(entry: Path, hour: float) -> None:
     with contextlib.suppress(OSError):  # a cache that is complete may be read-only
         os.utime(entry)
-    return entry
 
 
 def map_file(path: Path) -> pa.Buffer:

@@ -34,7 +34,7 @@ from datamodules.sources.records import Options, Reading
 log = logging.getLogger(__name__)
 
 _MANIFESTS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
-_SPLIT = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
+_SPLIT = re.compile(r"(?<![a-z])(train|val|eval|dev|test)(?:ing|id|idation)?(?![a-z])")
 _PACKED = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Excel", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
@@ -43,7 +43,7 @@ def open_images(data: Any, image_root: str | Path | None, options: Options) -> I
     root = None if image_root is None else absolute(image_root)
     if root is not None and not root.is_dir():
         raise DataError(f"image_root {root} is not a folder. Check the path.")
-    listed = isinstance(data, list | tuple) and not (data and isinstance(data[0], dict))
+    listed = type(data) in (list, tuple) and not (data and isinstance(data[0], dict))
     items = [
         found
         for item in (data if listed else [data])
@@ -72,10 +72,17 @@ def open_part(item: Any, root: Path | None, options: Options) -> Part:
     elif item.is_dir():
         files = list(walk(item))
         read = partial(folders.read, item, files)
-        part, base = Part.cached(str(item), stamp(item / f for f in files), read, options), item
+        part, base = (
+            Part.cached(str(item), stamp(item / f for f in ["", *files]), read, options),
+            item,
+        )
     else:
         part, base = index_file(item, options), item.parent
     part.find_root(root or base)
+    if part.facts.repeats:
+        log.warning(
+            f"{item}: folders named REPEATS_NAME add {part.facts.repeats} repeats of images."
+        )
     return part
 
 
@@ -123,6 +130,8 @@ def _expand(given: str | os.PathLike[str], options: Options) -> list[Path]:
 def _inside(folder: Path, options: Options) -> list[Path]:
     """The files that describe a folder's data, or the folder itself if it is one of images."""
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    if "store.json" in names and "shards" in names:
+        raise DataError(f"{folder} is a packed store. Use PackedDataModule (--data {folder}).")
     captioned = {os.path.splitext(name)[0] for name in names if name.lower().endswith(SUFFIXES)}
 
     def ending(*suffixes: str) -> list[str]:
@@ -154,7 +163,9 @@ def _inside(folder: Path, options: Options) -> list[Path]:
         if found := _of_split(search(), options):
             return [folder / name for name in found]
     splits = [name for name in names if _SPLIT.fullmatch(name.lower()) and (folder / name).is_dir()]
-    if any(name.lower().startswith("train") for name in splits):
+    # Beside bus/ and car/, train/ is a class.
+    others = (folder / name for name in names if name not in splits)
+    if "train" in map(_split_of, splits) and not any(map(_holds_images, others)):
         return [
             found
             for name in _of_split(splits, options)
@@ -164,14 +175,25 @@ def _inside(folder: Path, options: Options) -> list[Path]:
 
 
 def _of_split(names: list[str], options: Options) -> list[str]:
-    """Where names tell several splits apart, only those of the split that is being read."""
-    splits = {name: match[1] for name in names if (match := _SPLIT.search(name.lower()))}
-    if len(set(splits.values())) < 2:
+    """Where names tell splits apart, only those of the split that is being read."""
+    marks = {name: _split_of(name) for name in names}
+    if options.split == "val" and set(marks.values()) == {"train"}:
+        log.warning(f"val= finds only training data ({names[0]}), and validates on that.")
+    if len(set(marks.values())) < 2:
         return names
-    for wanted in (options.split, "test" if options.split == "val" else None):
-        if chosen := [name for name, split in splits.items() if split == wanted]:
+    for wanted in [("train", None)] if options.split == "train" else [("val",), ("test",)]:
+        if chosen := [name for name, mark in marks.items() if mark in wanted]:
             return chosen
     raise DataError(f"None of {', '.join(names[:5])} is a {options.split} split. Name the file.")
+
+
+def _split_of(name: str) -> str | None:
+    match = _SPLIT.search(name.lower())
+    return match and {"eval": "val", "dev": "val"}.get(match[1], match[1])
+
+
+def _holds_images(folder: Path) -> bool:
+    return folder.is_dir() and any(name.lower().endswith(SUFFIXES) for name in walk(folder))
 
 
 def _reader_for(path: Path) -> Callable[[Path, Reading], Records]:

@@ -3,9 +3,11 @@
 import json
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -54,8 +56,7 @@ def excluded(sources: Sequence[Source], names: Sequence[str | Path]) -> list[np.
     for source in sources:
         mask = np.zeros(len(source), bool)
         for files in source.files():
-            ends = (f"^.*[/#]((?:[^/]*/){{{depth}}}[^/]*)$" for depth in depths)
-            for column in (files, *(pc.replace_substring_regex(files, end, r"\1") for end in ends)):
+            for column in (files, *(_endings(files, depth) for depth in depths)):
                 found = pc.is_in(column, listed)
                 unused -= set(column.filter(found).to_pylist())
                 mask |= found.to_numpy()
@@ -66,3 +67,22 @@ def excluded(sources: Sequence[Source], names: Sequence[str | Path]) -> list[np.
             "If the data set has moved, write the list again with `t2i check`."
         )
     return masks
+
+
+def shortest_names(sources: Sequence[Source], names: Sequence[str]) -> list[str]:
+    """Each file by as few of its last parts as tell it from all others, so that it can move."""
+    columns = (files.cast(pa.large_string()) for source in sources for files in source.files())
+    everything = pa.chunked_array([chunk for files in columns for chunk in files.chunks]).unique()
+    short: dict[str, str] = {}
+    for depth in range(4):
+        own = _endings(pa.array(names, pa.large_string()), depth)
+        all_endings = _endings(everything, depth)
+        users = Counter(all_endings.filter(pc.is_in(all_endings, own)).to_pylist())
+        found = zip(names, own.to_pylist(), strict=True)
+        short = {name: ending for name, ending in found if users[ending] == 1} | short
+    return [short.get(name, name) for name in names]
+
+
+def _endings(files: Any, folders: int) -> Any:
+    """Each name's last part, with so many folders before it."""
+    return pc.replace_substring_regex(files, f"(?s)^.*[/#]((?:[^/]*/){{{folders}}}[^/]*)$", r"\1")

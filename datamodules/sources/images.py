@@ -1,7 +1,7 @@
 """Images with text, or pairs of them, in any layout."""
 
 import hashlib
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -31,6 +31,7 @@ class ImageSource:
         images, self.has_labels = _contents(first)
         self.roles = (SINGLE,) if images == 1 else ROLES[1 : images + 1]
         self.parts, self.limits = parts, first.limits
+        self.classes = sorted({name for part in parts for name in part.facts.classes})
         self.name = first.name + (f" and {len(parts) - 1} more" if parts[1:] else "")
         self.layout = ", ".join(dict.fromkeys(part.facts.layout for part in parts))
         self.digest = hashlib.sha256("".join(p.digest for p in parts).encode()).hexdigest()
@@ -57,7 +58,17 @@ class ImageSource:
 
     def label(self, index: int) -> int:
         part, row = self._locate(index)
-        return part.table["label"][row].as_py()
+        own = part.table["label"][row].as_py()
+        return bisect_left(self.classes, part.facts.classes[own]) if self.has_labels else -1
+
+    def label_like(self, other: "ImageSource") -> None:
+        """Takes over another split's labels, which this one's own may have gaps against."""
+        if other.has_labels and (unknown := set(self.classes) - set(other.classes)):
+            raise DataError(
+                f'{self.name} has the class "{min(unknown)}", which {other.name} lacks, so their '
+                "labels would not agree. Add a folder for it there, even an empty one."
+            )
+        self.classes = other.classes or self.classes
 
     def stated_size(self, index: int) -> tuple[int, int]:
         """(height, width) by the manifest, or zeros."""
@@ -110,4 +121,4 @@ def _joined(columns: list[pa.ChunkedArray]) -> pa.ChunkedArray:
 def _contents(part: Part) -> tuple[int, bool]:
     """(images in a record, whether records have labels)."""
     images = sum(name.startswith("path") for name in part.table.column_names)
-    return images, part.table["label"][0].as_py() >= 0
+    return images, bool(part.facts.classes)

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from datamodules.errors import BadRecord, DataError
 from datamodules.limits import Limits
-from datamodules.sources.cache import cached, map_file, stamp
+from datamodules.sources.cache import cached, map_file, mark_used, stamp
 from datamodules.sources.headers import Picture, upright_size
 from datamodules.sources.index import Records, write_index
 from datamodules.sources.records import UNKNOWN, Facts, Options, Reading, Ref
@@ -104,6 +104,8 @@ class Part:
         return pc.binary_join_element_wise(start, paths, "")
 
     def fetch(self, ref: Ref) -> Picture:
+        if isinstance(self.index, Path):
+            mark_used(self.index.parent)
         if ref.offset < 0:
             with open_file(self.file_name(ref)) as file:
                 return file.read()

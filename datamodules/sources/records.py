@@ -52,6 +52,8 @@ class Facts:
     unit: str = "line"  # what `Record.number` counts; empty if it means nothing to the user
     folders: list[str] = field(default_factory=lambda: ["", "imgs", "images"])  # of the images
     partial: bool = False  # absent images are normal, and are left out
+    classes: list[str] = field(default_factory=list)  # what labels count
+    repeats: int = 0  # records that are copies of another
     left_out: Counter[str] = field(default_factory=Counter)
 
 

@@ -15,6 +15,10 @@ MARKER = ".t2i-store"  # the folder is ours, finished or not
 CONTENT = re.compile(r"(?:shards|index)/([0-9a-f]{64})\.(?:safetensors|parquet)")
 
 
+class NewerStore(DataError):
+    """A later release wrote it, so this one must neither read nor repack it."""
+
+
 @dataclass(frozen=True)
 class Manifest:
     splits: dict[str, dict[str, Any]]  # each with "index", "records", "digest", "fixed_caption"
@@ -46,7 +50,7 @@ class Manifest:
         try:
             content = json.loads(path.read_bytes())
             if content["format"] == FORMAT and content["version"] != VERSION:
-                raise DataError(
+                raise NewerStore(
                     f"{path} is of format version {content['version']}, and this release reads "
                     f"version {VERSION}. Upgrade t2i-datamodules."
                 )

@@ -47,12 +47,10 @@ class Store:
         sets = self.manifest.preprocessing["buckets"]
         return Buckets(tuple(tuple(map(tuple, sizes)) for sizes in sets)) if sets else NO_BUCKETS
 
-    def items(self, places: np.ndarray) -> list[dict[str, np.ndarray]]:
-        """Views of the arrays at each (shard, row)."""
-        return [
-            {key: array[row] for key, array in self._shard(shard).items()}
-            for shard, row in places.tolist()
-        ]
+    def views(self, places: np.ndarray) -> dict[str, list[np.ndarray]]:
+        """For each key, a view of its array at each (shard, row)."""
+        rows = [(self._shard(shard), row) for shard, row in places.tolist()]
+        return {key: [arrays[key][row] for arrays, row in rows] for key in rows[0][0]}
 
     def prompts(self, ids: np.ndarray) -> list[Any]:
         return self._prompts.take(ids).to_pylist()

@@ -40,12 +40,13 @@ def map_shard(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
-def widen(stored: np.ndarray, out: np.ndarray) -> None:
-    """Copies stored values into an array of the batch's type."""
-    if stored.dtype == BFLOAT16:  # the upper half of a float32
-        np.left_shift(stored.view(np.uint16), 16, out=out.view(np.uint32), dtype=np.uint32)
+def stack_into(out: np.ndarray, rows: list[np.ndarray]) -> None:
+    """Copies stored rows into a contiguous array of the batch's type."""
+    if rows[0].dtype == BFLOAT16:  # the upper half of a float32
+        for row, wide in zip(rows, out.view(np.uint32), strict=True):
+            np.left_shift(row.view(np.uint16), 16, out=wide, dtype=np.uint32)
     else:
-        out[...] = stored
+        np.concatenate(rows, out=out.reshape(-1, *out.shape[2:]))
 
 
 def smallest_type(largest: int) -> torch.dtype:

@@ -67,7 +67,7 @@ def choose_shape(row: Mapping[str, Any], options: Options) -> str:
         paired = ["pairs"]
     if not options.pairs:
         if paired and "img_path" not in present:
-            raise DataError("these are preference pairs. Use DPOPairDataModule.")
+            raise DataError("these are preference pairs. Use DPOPairDataModule (--config dpo).")
         return "images with text"
     if not paired:
         raise NoPairs(
@@ -122,7 +122,8 @@ def _only_other_text(row: Mapping[str, Any], matched: dict[str, str]) -> list[st
     if not plain(matched.get("img_path")).endswith("filename"):
         return []
     others = [name for name in row if _field_of(name) is None and plain(name) not in ("", "id")]
-    return [name for name in others if isinstance(row[name], str | list)]
+    texts = (name for name in others if isinstance(row[name], str | list))
+    return [name for name in texts if not re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", str(row[name]))]
 
 
 def _listed(names: Any) -> str:

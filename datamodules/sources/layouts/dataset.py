@@ -15,7 +15,7 @@ from datamodules.sources.headers import Picture
 from datamodules.sources.index import Records, write_index
 from datamodules.sources.layouts.rows import RowReader
 from datamodules.sources.part import Part, size_if_readable
-from datamodules.sources.records import Options, Reading, Ref
+from datamodules.sources.records import Options, Reading, Record, Ref
 
 
 def open_dataset(dataset: Any, options: Options) -> Part:
@@ -38,8 +38,18 @@ def open_dataset(dataset: Any, options: Options) -> Part:
 
     def read(reading: Reading) -> Records:
         reading.embed, reading.facts.unit = embed, "row"
-        rows = tqdm(range(len(dataset)), f"Indexing {name}", unit="row", delay=1)
-        return RowReader(reading, "data set").read_all((row, dataset[row]) for row in rows)
+        reader = RowReader(reading, "data set")
+        for row in tqdm(range(len(dataset)), f"Indexing {name}", unit="row", delay=1):
+            try:
+                values = dataset[row]
+            except OSError:
+                if options.pairs:
+                    reading.facts.left_out["unreadable"] += 1
+                else:  # it keeps its place, and loading reports it
+                    yield Record(row, (Ref(f"{row}/", row, 0),), [""])
+                continue
+            yield from reader.read(row, values)
+        yield from reader.finish()
 
     if _is_hugging_face(dataset) and dataset.format["type"] is None:
         part = Part.cached(name, dataset._fingerprint, read, options)
@@ -61,6 +71,8 @@ class _Cells:
         except OSError as error:  # anything else is a fault in the data set's code
             raise BadRecord(f"cannot be read ({gist(error)}). Mend that, or exclude it.") from error
         column = path.partition("/")[2]
+        if not column:
+            raise BadRecord("could not be read at set-up. Start again if that is mended.")
         if column in values:
             return as_picture(values[column])
         column, _, item = column.rpartition("/")

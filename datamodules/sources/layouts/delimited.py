@@ -18,15 +18,23 @@ _DELIMITERS = ",\t;|"
 
 def read(path: Path, reading: Reading) -> Records:
     start, dialect = _find_header(path, reading)
-    if dialect["delimiter"] == "\t":
-        # TSV is often written with no quoting at all, so a caption may open with a bare quote.
-        try:
-            for _ in _rows(path, reading, start, dialect):
-                pass
-        except DataError:
-            dialect["quoting"] = csv.QUOTE_NONE
+    if dialect["delimiter"] == "\t" and _is_unquoted(path, reading, start, dialect):
+        dialect["quoting"] = csv.QUOTE_NONE
     kind = "TSV" if dialect["delimiter"] == "\t" else "CSV"
     return RowReader(reading, kind).read_all(_rows(path, reading, start, dialect))
+
+
+def _is_unquoted(path: Path, reading: Reading, start: int, dialect: dict[str, Any]) -> bool:
+    """TSV is often written with no quoting at all, so a caption may open with a bare quote."""
+
+    def count(**quoting: int) -> int:
+        try:
+            return sum(1 for _ in _rows(path, reading, start, dialect | quoting))
+        except DataError:
+            return -1
+
+    # If every line is a whole row by itself, then quotes that join lines have swallowed rows.
+    return count(quoting=csv.QUOTE_NONE) > count()
 
 
 def _lines(path: Path, reading: Reading) -> Iterator[str]:

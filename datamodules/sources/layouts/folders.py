@@ -65,14 +65,15 @@ def _captioned(root: Path, captions: dict[str, str | None], reading: Reading) ->
         if caption is None:
             reading.facts.left_out["without a caption"] += 1
         else:
+            reading.facts.repeats += repeats - 1
             yield from [Record(number, (Ref(name),), [caption])] * repeats
 
 
 def _classes(images: list[str], reading: Reading) -> Records:
     reading.single_images("class folders")
-    # Empty folders count too, so that a split which lacks a class keeps the other's labels.
     folders = (entry.name for entry in os.scandir(reading.name) if entry.is_dir())
     names = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+    reading.facts.classes = names
     labels = {name: label for label, name in enumerate(names)}
     for number, name in enumerate(images):
         folder = name.partition("/")[0]

@@ -57,7 +57,7 @@ class RowReader:
             return self._ranked(cells.candidates("human_preference", sign=-1))
         if isinstance(cells.get("img_path"), list | tuple):
             return self._ranked(cells.candidates("rank", sign=1))
-        if (rank := cells.number("rank", cells.get("rank"))) is None:
+        if (rank := cells.score("rank", cells.get("rank"))) is None:
             return self._leave_out("unlabelled")
         record = cells.record("img_path")  # a row for each image: its rivals may come later
         group = (str(cells.get("prompt_id")), *record.captions)
@@ -132,8 +132,13 @@ class _Cells:
         return [
             (sign * rank, Record(self.row_number, (self._image("img_path", image, n),), captions))
             for n, (image, score) in enumerate(zip(images, scores, strict=True))
-            if (rank := self.number(field, score)) is not None
+            if (rank := self.score(field, score)) is not None
         ]
+
+    def score(self, field: str, value: Any) -> float | None:
+        """A negative rank marks an image that was not ranked; it must not win."""
+        number = self.number(field, value)
+        return None if field == "rank" and number is not None and number < 0 else number
 
     def number(self, field: str, value: Any) -> float | None:
         text = str(value).strip().lower()
