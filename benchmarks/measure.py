@@ -67,6 +67,6 @@ def compare(
     for name, own in rates.items():
         ratios = [ours / theirs for ours, theirs in zip(first, own, strict=True)]
         ratio = f"{median(ratios):6.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-        spread = f"({min(own):.4g} to {max(own):.4g})"
+        spread = f"({min(own):.5g} to {max(own):.5g})"
         line = f"  {name:28}{best[name][0]:11}{median(own):9.5g}/s {spread:24}"
         print(line + ("" if own is first else ratio), flush=True)

@@ -60,7 +60,7 @@ def find_config(name: str) -> Path | None:
     """The file of that name, or else the bundled one: `dpo`, `dpo.yaml` or `configs/dpo.yaml`."""
     package = Path(datamodules.__file__).parent
     bundled = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    is_yaml = name.endswith((".yaml", ".yml"))
+    is_yaml = name.lower().endswith((".yaml", ".yml"))
     if os.path.exists(os.path.expanduser(name)):
         return Path(name).expanduser() if is_yaml else None
     choices = {path.stem: path for path in sorted(bundled.rglob("*.yaml"))}

@@ -81,6 +81,8 @@ class VQGAN(nn.Module):
             )
         if images.dtype != torch.uint8 and not images.is_floating_point():
             raise DataError(f"Images must be uint8, or float in [-1, 1]; got {images.dtype}.")
+        if precision not in DTYPES:
+            raise DataError(f"precision must be one of {tuple(DTYPES)}; got {precision!r}.")
         codebook = self.codec.codebook
         images = images.to(codebook.device)
         pixels = normalize(images) if images.dtype == torch.uint8 else images
