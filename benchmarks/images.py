@@ -50,7 +50,7 @@ def worst_psnr(data: Any, samples: peers.Samples) -> float:
 
 
 def run(photos: list[Path], folder: Path) -> None:
-    for buckets, count in (("mar_256", 256), ("mar_512", 192), ("mar_1024", 128)):
+    for buckets, count, rounds in (("mar_256", 256, 5), ("mar_512", 320, 5), ("mar_1024", 128, 3)):
         data, samples = ours(photos, count, folder, buckets=buckets)
         psnr = worst_psnr(data, samples)
         contenders = {
@@ -66,4 +66,5 @@ def run(photos: list[Path], folder: Path) -> None:
         compare(
             f"JPEG to {buckets}: images (worst PSNR against the plain recipe {psnr:.0f} dB)",
             contenders,
+            rounds,
         )

@@ -51,8 +51,7 @@ def compare(
         tried = []
         for label, set_up in ways.items():
             work = set_up()
-            work()  # starts workers and warms caches
-            tried.append((rate(work) if len(ways) > 1 else 0, label, work))
+            tried.append((rate(work), label, work))  # it also starts workers and warms caches
         best[name] = max(tried, key=lambda each: each[0])[1:]
         del tried, work
         tidy()

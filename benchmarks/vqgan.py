@@ -38,7 +38,7 @@ def run(photos: list[Path], folder: Path) -> None:
         .eval()
         .to(device)
     )
-    images = torch.stack([plain_recipe(Image.open(path), (256, 256)) for path in photos[:12]]).to(
+    images = torch.stack([plain_recipe(Image.open(path), (256, 256)) for path in photos[:8]]).to(
         device
     )
 
@@ -72,4 +72,5 @@ def run(photos: list[Path], folder: Path) -> None:
             f"VQGAN on {device}, precision {precision}: images "
             f"({equal:.2%} of {len(expected)} tokens equal)",
             contenders,
+            3,
         )

@@ -261,6 +261,16 @@ def test_batches_follow_the_plan_whoever_loads_them(manifest):
     assert two_epochs(0) == two_epochs(2) == two_epochs(None)
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_batch_that_is_kept_is_never_overwritten_by_a_later_one(manifest, workers):
+    data = ImageTextDataModule(manifest, buckets=512, batch_size=2, num_workers=workers)
+    data.setup("fit")
+    batches = enumerate(data.train_dataloader())
+    kept = [(b["images"][1].numpy(), b["images"][1].clone()) for n, b in batches if n % 3 == 0]
+    assert len(kept) == 9
+    assert all(np.array_equal(view, copy) for view, copy in kept)
+
+
 def test_two_passes_over_one_loader_do_not_disturb_each_other(manifest):
     data = ImageTextDataModule(manifest, manifest, batch_size=4, num_workers=1, buckets=8)
     data.setup("fit")

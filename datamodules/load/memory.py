@@ -1,12 +1,14 @@
 """The memory that batches are built in, and their way from a worker process to the main one.
 
-Fresh shared memory costs a page fault for every 4 KB, which for large images rivals decoding
+Fresh memory costs a page fault for every 4 KB, which for large images rivals decoding
 them. So a worker builds its batches in a few shared buffers that it reuses, and the main process
 copies each batch out, which is some twenty times cheaper.
 """
 
 import math
+import weakref
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ from torch.utils._pytree import tree_map_only
 
 PREFETCH = 2  # batches that each worker is ahead
 _INLINE_BYTES = 1 << 16  # below this, a copy through the pipe is cheaper still
+_RECYCLED_BYTES = 1 << 20
+_free = deque[np.ndarray](maxlen=12)
 
 
 class _Ring:
@@ -51,7 +55,23 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
     if _ring is not None and size >= _INLINE_BYTES:
         return _ring.take(size).view(dtype).view(shape)
-    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)  # in huge pages
+    return _private(size).view(dtype).view(shape)
+
+
+def _private(size: int) -> torch.Tensor:
+    """Bytes of this process. Large blocks come back for reuse once no tensor refers to them."""
+    if size < _RECYCLED_BYTES:
+        return torch.from_numpy(np.empty(size, np.uint8))
+    for _ in range(len(_free)):
+        with suppress(IndexError):  # another thread was faster
+            if size <= len(block := _free.popleft()) <= 1.25 * size:
+                break
+            _free.append(block)
+    else:
+        block = np.empty(size + size // 8, np.uint8)
+    loan = block[:size]
+    weakref.finalize(loan, _free.append, block)
+    return torch.from_numpy(loan)
 
 
 def send(result: Any) -> Any:
@@ -66,6 +86,8 @@ def receive(result: Any, mapped: deque[torch.Tensor]) -> Any:
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         mapped.append(tensor)
-        return torch.from_numpy(tensor.numpy().copy(order="K"))
+        own = _private(tensor.nbytes).view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
+        np.copyto(own.numpy(), tensor.numpy())  # on this thread alone
+        return own
 
     return tree_map_only(torch.Tensor, copy, result)

@@ -6,22 +6,23 @@ staleness: what the store has under the key is kept, and anything else is encode
 
 import hashlib
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from datamodules.batch import SINGLE
-from datamodules.errors import BadRecord, DataError
-from datamodules.load.features import FeatureBuilder
+from datamodules.errors import BadRecord
+from datamodules.load.decode import Colour
 from datamodules.load.geometry import View
-from datamodules.load.split import Split
-from datamodules.modules.features import _FeatureDataModule
-from datamodules.modules.images import ImageTextDataModule
+from datamodules.modules.base import BaseDataModule
 from datamodules.pack.encoders import Encoders
 from datamodules.plan.buckets import Size
 from datamodules.sources.features import Text
 from datamodules.sources.part import size_if_readable
+from t2i_tokenizers.prompts import PromptTokenizer
 
 EXTRAS = "extras"  # stands for a split, with one record: the empty prompt, then the previews
 _VERSION = 1  # of decoding and resizing; raising it makes every stored image stale
@@ -34,25 +35,49 @@ class Item(NamedTuple):
     key: str
 
 
-class Contents:
-    def __init__(self, data: Any, encoders: Encoders) -> None:
-        if not isinstance(data, ImageTextDataModule | _FeatureDataModule):
-            raise DataError(
-                f"A {type(data).__name__} cannot be packed. Pack the images or features that it "
-                "reads, each source into a store of its own."
-            )
+class Contents(ABC):
+    """Subclasses, in kinds.py, say where one kind of DataModule keeps its texts and latents."""
+
+    roles: Sequence[str] = (SINGLE,)
+    hflip = 0.0
+    background: Colour | None = None
+    latent_scale = 1.0
+    tokenizer: PromptTokenizer | None = None
+
+    def __init__(self, data: BaseDataModule, encoders: Encoders) -> None:
         self.data, self.encoders = data, encoders
         self.splits: dict[str, Any] = {n: s[0] for n, s in data._splits._asdict().items() if s}
         self.first = next(iter(self.splits.values()))
-        self.flips = (False, True) if getattr(data, "hflip", 0) else (False,)
-        self.roles = getattr(self.first.source, "roles", (SINGLE,))
         self.encodes_images = encoders.vae is not None or encoders.vqgan is not None
-        self.tokenizer = getattr(data, "prompt_tokenizer", None)
-        if encoders.text_model is not None:
-            self.tokenizer = encoders.tokenizer(self.tokenizer, getattr(data, "max_length", None))
-        for split in self.splits.values():
-            self._check(split)
-        self.has_empty, self.extras = self._extras()
+        for kind, model in (("vae", "VAE"), ("vqgan", "VQGAN")):
+            if kind in encoders.record:
+                self.first.pool.buckets.check_stride(encoders.record[kind]["downsample"], model)
+
+    @abstractmethod
+    def texts(self, split: Any, index: int) -> list[Text]: ...
+
+    @property
+    @abstractmethod
+    def empty(self) -> Text | None: ...
+
+    @property
+    @abstractmethod
+    def previews(self) -> list[Text]: ...
+
+    @abstractmethod
+    def size(self, split: Any, index: int) -> Size:
+        """What the record's images are resized to."""
+
+    def moments(self, split: Any, index: int) -> np.ndarray | None:
+        """The source's own latent moments, if those are what is stored."""
+        return None
+
+    def label(self, split: Any, index: int) -> int:
+        return -1
+
+    @property
+    def flips(self) -> tuple[bool, ...]:
+        return (False, True) if self.hflip else (False,)
 
     @property
     def preprocessing(self) -> dict[str, Any]:
@@ -60,8 +85,8 @@ class Contents:
         return {
             "buckets": buckets.sets if buckets.sizes[0][0] else None,
             "crop": "center",
-            "hflip": getattr(self.data, "hflip", 0.0),
-            "background": getattr(self.data, "background", None),
+            "hflip": self.hflip,
+            "background": self.background,
             "precision": settings.precision,
             "dtype": settings.dtype,
         }
@@ -81,8 +106,7 @@ class Contents:
         signature = self.encoders.signature("text_encoder")
         row["texts"] = [_key(signature, text.prompt, *text.arrays.values()) for text in texts]
         row["prompts"] = [text.prompt for text in texts]
-        source = self.splits[name].source if name != EXTRAS else None
-        row["label"] = source.label(index) if source and hasattr(source, "label") else -1
+        row["label"] = -1 if name == EXTRAS else self.label(self.splits[name], index)
         return row | {"hash": _key(*row["images"], *row["texts"], row["label"])}
 
     def image(self, item: Item) -> dict[str, Any]:
@@ -93,26 +117,24 @@ class Contents:
             size = self.size(split, item.record)
             arrays = split.build.pixels.read(item.record, slot, size, View(flip=bool(flip)))
             arrays["images"] = arrays["images"].transpose(2, 0, 1)
-        if self._keeps_moments(split):
-            arrays["latent_moments"] = split.source.read(item.record, [])[0]
+        if (moments := self.moments(split, item.record)) is not None:
+            arrays["latent_moments"] = moments
         return arrays
 
     def text(self, item: Item) -> dict[str, Any]:
         return self._texts(item.split, item.record)[item.number].arrays
 
-    def size(self, split: Any, index: int) -> Size:
-        return split.alone(index).size or (split.build.resolution, split.build.resolution)
-
     def describe(self, item: Item) -> str:
         if item.split == EXTRAS:
-            return f"the prompt {self.extras[item.number].prompt!r}"
+            return f"the prompt {self._texts(EXTRAS, 0)[item.number].prompt!r}"
         return self.splits[item.split].source.describe(item.record)
 
     def image_bytes(self, item: Item) -> int:
         """About how much an item like this one takes in a shard."""
         split, record = self.splits[item.split], self.encoders.record
         pixels = math.prod(self.size(split, item.record))
-        floats = split.source.example[0].size if self._keeps_moments(split) else 0
+        moments = self.moments(split, item.record)
+        floats = 0 if moments is None else moments.size
         if vae := record.get("vae"):
             floats += 2 * vae["channels"] * pixels // vae["downsample"] ** 2
         tokens = pixels // record["vqgan"]["downsample"] ** 2 if "vqgan" in record else 0
@@ -128,9 +150,6 @@ class Contents:
     def _float_bytes(self, count: int) -> int:
         return count * getattr(torch, self.encoders.settings.dtype).itemsize
 
-    def _keeps_moments(self, split: Split) -> bool:
-        return isinstance(split.build, FeatureBuilder) and self.encoders.vae is None
-
     def _image_content(self, split: Any, index: int, slot: int) -> tuple[str, Size]:
         parts: list[Any] = [_VERSION, self.encoders.signature("vae", "vqgan")]
         size = (0, 0)
@@ -143,18 +162,14 @@ class Contents:
             if not isinstance(picture, bytes):
                 picture = pixels.read(index, slot, self.size(split, index), View())["images"]
             parts += [picture, size, self.size(split, index), tuple(pixels.background)]
-        if self._keeps_moments(split):
-            parts.append(split.source.read(index, [])[0])
+        if (moments := self.moments(split, index)) is not None:
+            parts.append(moments)
         return _key(*parts), size if split.alone(index).size else (0, 0)
 
     def _texts(self, name: str, index: int) -> list[Text]:
         if name == EXTRAS:
-            return self.extras
-        source = self.splits[name].source
-        if isinstance(self.data, ImageTextDataModule):
-            return self._tokenized(source.captions(index))
-        texts = source.read(index, range(source.caption_count(index)))[1]
-        return self._tokenized([text.prompt for text in texts]) if self.tokenizer else texts
+            return [*filter(None, [self.empty]), *self.previews]
+        return self.texts(self.splits[name], index)
 
     def _tokenized(self, prompts: list[str]) -> list[Text]:
         if self.tokenizer is None:
@@ -163,36 +178,6 @@ class Contents:
         return [
             Text(prompt, {"input_ids": ids, "attention_mask": mask}) for prompt, ids, mask in rows
         ]
-
-    def _extras(self) -> tuple[bool, list[Text]]:
-        wanted = self.encoders.settings.preview_prompts
-        if isinstance(self.data, ImageTextDataModule):
-            last = list(self.splits.values())[-1]
-            own = [last.source.captions(index)[0] for index in last.pool.records[:64]]
-            return True, self._tokenized(["", *(wanted or list(dict.fromkeys(own))[:8])])
-        if self.tokenizer:
-            return True, self._tokenized(["", *(wanted or self.data.preview_prompts)])
-        if wanted:
-            raise DataError("--preview-prompts for a feature set need a --text-encoder.")
-        empty, usual = self.data._empty(), self.first.source.example[1]
-        if empty is None or not empty.shapes.items() >= usual.shapes.items():
-            return False, self.data._previews()
-        arrays = {key: empty.arrays[key] for key in usual.arrays}
-        return True, [Text(usual.prompt and "", arrays), *self.data._previews()]
-
-    def _check(self, split: Any) -> None:
-        name = split.source.name
-        if self.encodes_images and not split.build.pixels:
-            raise DataError(f"{name} has no images to encode. Leave out --vae and --vqgan.")
-        if (
-            self.tokenizer
-            and hasattr(split.source, "example")
-            and split.source.example[1].prompt is None
-        ):
-            raise DataError(f"{name} has no prompts to encode. Leave out --text-encoder.")
-        for kind, model in (("vae", "VAE"), ("vqgan", "VQGAN")):
-            if kind in self.encoders.record:
-                split.pool.buckets.check_stride(self.encoders.record[kind]["downsample"], model)
 
 
 def _key(*parts: Any) -> str:

@@ -68,16 +68,16 @@ def write_indexes(
     (extras,) = prompt_ids(records.filter(pc.field("split") == EXTRAS)).to_pylist()
     prompts_file = writer.add_table(prompts)
     names = [prompts_file, *(split["index"] for split in splits.values()), *shards.to_pylist()]
-    data, vae = contents.data, contents.encoders.vae
+    vae = contents.encoders.vae
     return Manifest(
         splits=splits,
         prompts=prompts_file,
         shards=shards.to_pylist(),
         bytes={name: (writer.root / name).stat().st_size for name in names},
         roles=list(contents.roles),
-        empty_prompt=extras[0] if contents.has_empty else None,
-        preview_prompts=extras[contents.has_empty :],
-        latent_scale=vae.config.scaling_factor if vae else getattr(data, "latent_scale", 1.0),
+        empty_prompt=extras[0] if contents.empty else None,
+        preview_prompts=extras[bool(contents.empty) :],
+        latent_scale=vae.config.scaling_factor if vae else contents.latent_scale,
         latent_shift=(vae.config.shift_factor if vae else None) or 0.0,
         encoders=contents.encoders.record,
         preprocessing=contents.preprocessing,

@@ -18,6 +18,7 @@ from datamodules.pack.contents import Contents
 from datamodules.pack.encode import Job, ShardMaker, make_jobs
 from datamodules.pack.encoders import Encoders, Settings
 from datamodules.pack.indexes import write_indexes
+from datamodules.pack.kinds import contents_of
 from datamodules.pack.recipe import recipe_of
 from datamodules.pack.survey import PLACES, RECORDS, distinct_items, stock, survey, survey_tasks
 from datamodules.pack.team import Team
@@ -45,7 +46,7 @@ def pack(
         with team.together():
             recipe = recipe_of(data, settings, root, config)
             data.setup("predict")
-            contents = Contents(data, Encoders(settings, device))
+            contents = contents_of(data, Encoders(settings, device))
             with writer.claim() if team.rank == 0 else nullcontext():
                 _keep_encoders(root, contents)
                 team.meet("claimed")

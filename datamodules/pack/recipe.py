@@ -14,8 +14,9 @@ import yaml
 import datamodules
 from datamodules.errors import DataError, gist
 from datamodules.load.workers import core_count
-from datamodules.pack.contents import EXTRAS, Contents
+from datamodules.pack.contents import EXTRAS
 from datamodules.pack.encoders import Encoders, Settings
+from datamodules.pack.kinds import contents_of
 from datamodules.pack.survey import survey, survey_tasks
 from datamodules.store.reader import Store, StoredSplit
 
@@ -50,7 +51,7 @@ def stale(store: Store, data: Any = None) -> Iterator[str]:
         folder = store.root.resolve() / recipe["folder"]
         with contextlib.chdir(folder if folder.is_dir() else "."):
             encoders = Encoders(Settings(**recipe["settings"]), torch.device("cpu"))
-            contents = Contents(data or _source(recipe.get("source")), encoders)
+            contents = contents_of(data or _source(recipe.get("source")), encoders)
     except (KeyError, TypeError) as error:
         raise DataError(f"Its recipe is damaged ({gist(error)}).") from error
     for name, now in encoders.record.items():

@@ -12,7 +12,7 @@ import numpy as np
 from datamodules.errors import DataError
 from datamodules.sources.records import Reading
 
-_BLOCK_BYTES = 1 << 22
+_BLOCK_BYTES = 1 << 21
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 # Numbers stay text, as in CSV, so that the caption 1.50 is not turned into 1.5.
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
