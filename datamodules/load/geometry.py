@@ -49,7 +49,8 @@ def _resize(pixels: np.ndarray, size: Size) -> np.ndarray:
     if pixels.shape[:2] == size:
         return pixels
     # A channels-last uint8 batch takes torch's SIMD kernel, a port of Pillow-SIMD's.
-    batch = torch.from_numpy(pixels[None]).permute(0, 3, 1, 2)
+    # Not pixels[None]: its stride of 0 hides the layout, and the result would come back planar.
+    batch = torch.from_numpy(pixels).unsqueeze(0).permute(0, 3, 1, 2)
     return interpolate(batch, size, mode="bicubic", antialias=True).numpy()[0].transpose(1, 2, 0)
 
 
