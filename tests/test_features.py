@@ -85,6 +85,20 @@ def test_latents_are_fresh_samples_of_the_moments(tmp_path):
     assert (torch.corrcoef(torch.cat(draws)) - torch.eye(80)).abs().max() < 0.6
 
 
+def test_latent_noise_is_normal_and_independent(tmp_path):
+    make_features(tmp_path, 64)
+    for n in range(64):  # of an odd size, which whole words of random bits do not fill
+        np.save(tmp_path / f"train/{n}.npy", np.zeros((6, 33, 35), np.float32))
+    (batch,) = epoch(MSCOCOFeatureDataModule(tmp_path, batch_size=64, latent_scale=1))
+    noise = batch["latents"].flatten(1).double()
+    ranks = torch.linspace(0, 1, noise.numel())
+    assert (torch.special.ndtr(noise.flatten().sort().values) - ranks).abs().max() < 0.004
+    assert (noise.abs() > 3).double().mean() == pytest.approx(0.0027, rel=0.15)
+    assert (torch.corrcoef(noise) - torch.eye(64)).abs().max() < 0.08
+    for lag in range(1, 9):
+        assert (noise[:, lag:] * noise[:, :-lag]).mean().abs() < 0.008
+
+
 def test_log_variance_is_clamped(tmp_path):
     make_features(tmp_path, 1)
     np.save(tmp_path / "train/0.npy", np.full((8, 4, 4), 500, np.float32))

@@ -92,7 +92,11 @@ def streams(manifest, folder):
     second.load_state_dict(first.state_dict())
     batches += epoch(second)
     keys = ("indices", "prompts", "crop_offsets")
+    stored = epoch(version_1(batch_size=4, seed=7))[0]
+    mean, log_variance = stored["latent_moments"].chunk(2, dim=1)
+    noise = (stored["latents"] / version_1().latent_scale - mean) / (log_variance / 2).exp()
     return found | {
+        "latent noise": [round(value, 2) for value in noise[:, 0, 0, :2].flatten().tolist()],
         "first step": single.plan(0, 2)[0].indices.tolist(),
         "held out": list(records(first)),
         "draws and elastic rest": digest(

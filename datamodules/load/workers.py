@@ -1,5 +1,6 @@
 """Runs a function over a sequence of tasks, ahead of the consumer and in order."""
 
+import gc
 import math
 import os
 import weakref
@@ -105,6 +106,7 @@ class Workers:
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=self.count,
+            worker_init_fn=_freeze_heap,
             persistent_workers=True,
             prefetch_factor=memory.PREFETCH,
             pin_memory=self.pin_to is not None,
@@ -136,6 +138,11 @@ class _Calls(Dataset):
             return memory.send(self.function(task))
         except DataError as error:  # raised here, it would reach the user inside a traceback
             return error
+
+
+def _freeze_heap(worker: int) -> None:
+    """Or the first full collection would stall the worker, and copy the pages that it inherited."""
+    gc.freeze()
 
 
 def _unchanged(result: Any) -> Any:

@@ -1,10 +1,12 @@
 """Random numbers as a hash of (seed, epoch, purpose, record).
 
-No draw depends on the worker, the rank or an earlier draw. numpy's generators are not used for
-orders: they may change between releases, and checkpoints depend on these.
+No draw depends on the worker, the rank or an earlier draw. numpy's and torch's generators are not
+used: they may change between releases, and checkpoints depend on these.
 """
 
 import hashlib
+from functools import cache
+from statistics import NormalDist
 
 import numpy as np
 
@@ -15,11 +17,9 @@ def key_of(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(text).digest()[:8], "little")
 
 
-def bits(key: int, records: np.ndarray) -> np.ndarray:
+def bits(key: int | np.ndarray, records: np.ndarray) -> np.ndarray:
     """64 random bits for each record (SplitMix64, with the record as its counter)."""
-    x = records.astype(np.uint64)
-    x *= np.uint64(0x9E3779B97F4A7C15)
-    x += np.uint64(key)
+    x = records.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.asarray(key, np.uint64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x ^= x >> np.uint64(shift)
         x *= np.uint64(factor)
@@ -30,6 +30,19 @@ def bits(key: int, records: np.ndarray) -> np.ndarray:
 def uniform(key: int, records: np.ndarray) -> np.ndarray:
     """A float in [0, 1) for each record."""
     return (bits(key, records) >> np.uint64(11)) * 2.0**-53
+
+
+def normal(key: int, records: np.ndarray, out: np.ndarray) -> None:
+    """Fills each record's row of `out` with standard normal noise, in 65,536 levels."""
+    words = bits(bits(key, records)[:, None], np.arange(-(-out.shape[1] // 4)))
+    levels = words.astype("<u8", copy=False).view("<u2")[:, : out.shape[1]]
+    _quantiles().take(levels, out=out, mode="wrap")  # the default mode would buffer `out`
+
+
+@cache
+def _quantiles() -> np.ndarray:
+    middles = (np.arange(1 << 16) + 0.5) / (1 << 16)
+    return np.array(list(map(NormalDist().inv_cdf, middles.tolist())), np.float32)
 
 
 def permutation(key: int, count: int) -> np.ndarray:
