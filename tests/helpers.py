@@ -5,6 +5,7 @@ import io
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -190,6 +191,20 @@ def run(*args, succeeds=True):
     output = finish(process := start(*args))
     assert (process.returncode == 0) == succeeds, output[-4000:]
     return output
+
+
+def on_two_nodes(*args):
+    """The output of each of two launches by torchrun, which meet on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    meeting = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}")
+    nodes = [
+        start("-m", "torch.distributed.run", *meeting, f"--node-rank={n}", *args) for n in "01"
+    ]
+    outputs = [finish(node) for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0], outputs
+    return outputs
 
 
 def psnr(one, other):

@@ -23,6 +23,7 @@ from helpers import (
     finish,
     make_features,
     make_images,
+    on_two_nodes,
     records,
     run,
     signature,
@@ -366,11 +367,25 @@ def test_other_peoples_files_are_never_touched(pack):
     assert Path("store/shards/notes.txt").read_text() == "mine"
 
 
-def test_two_ranks_write_the_very_same_store(manifest, demo, pack):
+@pytest.mark.parametrize("spread", ["--devices", "--num-nodes"])
+def test_two_ranks_write_the_very_same_store(manifest, demo, pack, spread):
     options = ("--vqgan", demo / "vqgan", "--shard-size", 6, "--accelerator", "cpu")
     pack(data := config(train=manifest, buckets=BUCKETS, val_fraction=0.1), *options)
-    run("-m", "datamodules", "pack", "--data", data, "--out", "two", "--devices", 2, *options)
+    launch = run if spread == "--devices" else on_two_nodes
+    launch("-m", "datamodules", "pack", "--data", data, "--out", "two", spread, 2, *options)
     assert Path("two/store.json").read_text() == Path("store/store.json").read_text()
+
+
+def test_an_index_of_several_row_groups_keeps_records_and_prompts_together(pack):
+    for name, colour in COLOURS.items():
+        solid(colour).save(f"{name}.bmp")
+    names = [list(COLOURS)[n % 4] for n in range(9000)]
+    rows = ({"img_path": f"{name}.bmp", "prompt": f"{name} {n}"} for n, name in enumerate(names))
+    pack(config(train=write_jsonl(Path("many.jsonl"), rows), buckets=8, num_workers=0))
+    (batch,) = epoch(dm.PackedDataModule("store", batch_size=9000))
+    indices = batch["indices"].tolist()
+    assert batch["prompts"] == [f"{names[n]} {n}" for n in indices]
+    assert batch["images"][:, :, 0, 0].tolist() == [list(COLOURS[names[n]]) for n in indices]
 
 
 def test_a_store_is_data_and_cannot_point_elsewhere(pack):

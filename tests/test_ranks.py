@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 from pathlib import Path
 
 import pytest
@@ -11,13 +10,12 @@ from helpers import (
     REPO,
     Recorder,
     epoch,
-    finish,
     fit,
     make_images,
+    on_two_nodes,
     records,
     run,
     signature,
-    start,
     trainer,
 )
 from ranks_script import every_kind, images
@@ -105,18 +103,7 @@ def test_two_nodes_train_on_their_own_copies_and_notice_a_stale_one():
         shutil.copytree("set", f"node{node}/set")
         Path(f"node{node}/set/stale.jsonl").write_text("".join(lines[node:]))
     Path("node0/set/only_on_node_0.jsonl").write_text("".join(lines))
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    torchrun = (
-        "-m",
-        "torch.distributed.run",
-        "--nnodes=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    )
-    nodes = [start(*torchrun, f"--node-rank={node}", SCRIPT, "nodes") for node in (0, 1)]
-    for output in [finish(node) for node in nodes]:
+    for output in on_two_nodes(SCRIPT, "nodes"):
         assert "records: 51 on rank 0, 50 on rank 1" in output
         assert "node1/set/only_on_node_0.jsonl: no such file" in output
     assert global_batches("nodes") == fit(images(batch_size=8), max_epochs=1).seen

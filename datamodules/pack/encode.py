@@ -6,45 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 
 from datamodules.errors import BadRecord
 from datamodules.load.workers import Workers
 from datamodules.pack.contents import Contents, Item
+from datamodules.pack.jobs import Job
+from datamodules.pack.ledger import Place
 from datamodules.store.shards import serialize, smallest_type
 from datamodules.store.writer import StoreWriter
-
-_SHARD_BYTES = 1 << 27
-
-
-@dataclass(frozen=True)
-class Job:
-    """One shard's items. Jobs do not depend on the number of ranks, so neither do the shards."""
-
-    is_image: bool
-    items: pa.Table
-    bytes: int
-
-
-def make_jobs(
-    contents: Contents, images: pa.Table, texts: pa.Table, shard_size: int | None
-) -> list[Job]:
-    groups = []
-    for name, split in contents.splits.items():
-        own = images.filter(pc.field("split") == name)
-        buckets = split.pool.bucket_of[own["record"].to_numpy()]
-        groups += [(True, own.filter(buckets == bucket)) for bucket in np.unique(buckets)]
-    groups += [(False, texts)] if len(texts) else []
-    jobs = []
-    for is_image, items in groups:
-        (last,) = _items(items.slice(len(items) - 1))
-        each = contents.image_bytes(last) if is_image else contents.text_bytes(last)
-        rows = shard_size or min(max(1, _SHARD_BYTES // each), 8192)
-        pieces = (items.slice(start, rows) for start in range(0, len(items), rows))
-        jobs += [Job(is_image, piece, each * len(piece)) for piece in pieces]
-    return jobs
 
 
 @dataclass
@@ -54,14 +24,14 @@ class ShardMaker:
     batch_size: int
     threads: int
 
-    def run(self, job: Job, progress: Any) -> list[dict[str, Any]]:
-        """Writes the job's shard, and gives a row of PLACES for each item."""
-        items, places = _items(job.items), list[dict[str, Any]]()
+    def run(self, job: Job, progress: Any) -> list[Place]:
+        """Writes the job's shard."""
+        items, places = list(map(Item._make, job.items)), []
         # Items of one job have one form, but for the odd preview prompt of another length.
         forms: dict[str, list[tuple[Item, dict[str, torch.Tensor]]]] = defaultdict(list)
         for item, result in self._encoded(items, job.is_image):
             if isinstance(result, BadRecord):
-                places.append({"key": item.key, "problem": str(result)})
+                places.append(Place(item.key, problem=str(result)))
             else:
                 forms[_form(result)].append((item, result))
             progress.update()
@@ -71,7 +41,7 @@ class ShardMaker:
                 name: self._stack(name, [row[name] for _, row in rows]) for name in rows[0][1]
             }
             file = self.writer.add_shard(serialize(keys, tensors))
-            places += [{"key": key, "file": file, "row": row} for row, key in enumerate(keys)]
+            places += [Place(key, file, row) for row, key in enumerate(keys)]
         return places
 
     def _encoded(self, items: list[Item], is_image: bool) -> Iterator[tuple[Item, Any]]:
@@ -133,10 +103,6 @@ class ShardMaker:
         if name in ("input_ids", "attention_mask") and stacked.min() >= 0:
             return stacked.to(smallest_type(int(stacked.max())))
         return stacked.to(torch.int32)
-
-
-def _items(table: pa.Table) -> list[Item]:
-    return [Item(**row) for row in table.select(Item._fields).to_pylist()]
 
 
 def _form(row: dict[str, torch.Tensor]) -> str:

@@ -1,122 +1,102 @@
-"""From the survey and the places of all items to the store's indexes and manifest."""
+"""From the ledger to the store's indexes and manifest, a record at a time."""
 
 import hashlib
 import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from datamodules.errors import DataError
 from datamodules.modules.budget import allowance, over_budget
 from datamodules.pack.contents import EXTRAS, Contents
-from datamodules.pack.survey import distinct_items
-from datamodules.store.manifest import Manifest
+from datamodules.pack.ledger import Ledger, Place
+from datamodules.store.manifest import PROMPTS, RECORDS, Manifest
 from datamodules.store.writer import StoreWriter
 
 log = logging.getLogger(__name__)
 
 
-def write_indexes(
-    contents: Contents, records: pa.Table, places: pa.Table, writer: StoreWriter, recipe: Any
-) -> Manifest:
-    records, places = _without_failures(contents, records, places), places.combine_chunks()
+@dataclass
+class Indexer:
+    contents: Contents
+    ledger: Ledger
+    writer: StoreWriter
+    shards: dict[str, int] = field(default_factory=dict)  # numbered as they are first used
 
-    def find(keys: Any) -> pa.Table:
-        return places.take(pc.index_in(keys, places["key"].chunk(0)))
+    def write(self, recipe: dict[str, Any]) -> Manifest:
+        contents = self.contents
+        (extras,) = self.ledger.records(EXTRAS)
+        if problem := self._problem(extras):
+            raise DataError(problem)
+        extra_ids = self._prompt_ids(extras)
+        splits = {name: self._write_split(name) for name in contents.splits}
+        rows = (
+            {"prompt": prompt, "shard": self._number(place), "row": place.row}
+            for prompt, place in self.ledger.prompts()
+        )
+        prompts = self.writer.add_table(PROMPTS, rows)
+        names = [prompts, *(split["index"] for split in splits.values()), *self.shards]
+        vae = contents.encoders.vae
+        return Manifest(
+            splits=splits,
+            prompts=prompts,
+            shards=list(self.shards),
+            bytes={name: (self.writer.root / name).stat().st_size for name in names},
+            roles=list(contents.roles),
+            empty_prompt=extra_ids[0] if contents.empty else None,
+            preview_prompts=extra_ids[bool(contents.empty) :],
+            latent_scale=vae.config.scaling_factor if vae else contents.latent_scale,
+            latent_shift=(vae.config.shift_factor if vae else None) or 0.0,
+            encoders=contents.encoders.record,
+            preprocessing=contents.preprocessing,
+            recipe=recipe,
+        )
 
-    texts = distinct_items(records, "texts")
-    text_places = find(texts["key"])
-    files = [
-        *find(pc.list_flatten(records["images"]))["file"].unique(),
-        *text_places["file"].unique(),
-    ]
-    shards = pa.array(sorted({file.as_py() for file in files}), pa.large_string())
-    prompts = pa.table(
-        {
-            "prompt": texts["prompt"],
-            "shard": pc.index_in(text_places["file"], shards),
-            "row": text_places["row"],
-        }
-    )
+    def _write_split(self, name: str) -> dict[str, Any]:
+        split, digest = self.contents.splits[name], hashlib.sha256()
+        groups, files = split.source.groups(), split.source.files()
 
-    def prompt_ids(table: pa.Table) -> pa.ListArray:
-        lists = table["texts"].combine_chunks()
-        return _like(lists, pc.index_in(lists.flatten(), texts["key"].combine_chunks()))
+        def rows() -> Iterator[dict[str, Any]]:
+            for record in self._stored(name):
+                index, places = record["index"], list(map(self.ledger.place, record["images"]))
+                digest.update(record["hash"].encode())
+                yield record | {
+                    "bucket": split.pool.bucket_of[index],
+                    "group": groups[index],
+                    "shards": list(map(self._number, places)),
+                    "rows": [place.row for place in places],
+                    "prompts": self._prompt_ids(record),
+                    "files": [column[index].as_py() for column in files],
+                }
 
-    splits = {}
-    for name, split in contents.splits.items():
-        own = records.filter(pc.field("split") == name)
-        indices, images = own["index"].to_numpy(), own["images"].combine_chunks()
-        found = find(images.flatten())
-        index = {
-            **{column: own[column] for column in ("index", "height", "width", "label", "hash")},
-            "bucket": split.pool.bucket_of[indices],
-            "group": split.source.groups()[indices].astype(np.int32),
-            "shards": _like(images, pc.index_in(found["file"], shards).combine_chunks()),
-            "rows": _like(images, found["row"].combine_chunks()),
-            "prompts": prompt_ids(own),
-            "files": _file_lists(split.source.files(), indices),
-        }
-        splits[name] = {
-            "index": writer.add_table(pa.table(index)),
+        return {
+            "index": self.writer.add_table(RECORDS, rows()),
             "records": len(split.source),
-            "digest": hashlib.sha256("".join(own["hash"].to_pylist()).encode()).hexdigest(),
+            "digest": digest.hexdigest(),
             "fixed_caption": split.build.fixed_caption,
         }
-    (extras,) = prompt_ids(records.filter(pc.field("split") == EXTRAS)).to_pylist()
-    prompts_file = writer.add_table(prompts)
-    names = [prompts_file, *(split["index"] for split in splits.values()), *shards.to_pylist()]
-    vae = contents.encoders.vae
-    return Manifest(
-        splits=splits,
-        prompts=prompts_file,
-        shards=shards.to_pylist(),
-        bytes={name: (writer.root / name).stat().st_size for name in names},
-        roles=list(contents.roles),
-        empty_prompt=extras[0] if contents.empty else None,
-        preview_prompts=extras[bool(contents.empty) :],
-        latent_scale=vae.config.scaling_factor if vae else contents.latent_scale,
-        latent_shift=(vae.config.shift_factor if vae else None) or 0.0,
-        encoders=contents.encoders.record,
-        preprocessing=contents.preprocessing,
-        recipe=recipe,
-    )
 
-
-def _without_failures(contents: Contents, records: pa.Table, places: pa.Table) -> pa.Table:
-    """Leaves out each record that has an item which is not stored, within the data's budget."""
-    failed = places.filter(pc.field("problem").is_valid())
-    reasons = dict(zip(failed["key"].to_pylist(), failed["problem"].to_pylist(), strict=True))
-    unread = pc.indices_nonzero(records["problem"].is_valid()).to_pylist()
-    problems = {row: records["problem"][row].as_py() for row in unread}
-    for column in ("images", "texts"):
-        lists = records[column].combine_chunks()
-        hits = pc.is_in(lists.flatten(), pa.array(list(reasons), pa.large_string()))
-        rows, keys = pc.list_parent_indices(lists).filter(hits), lists.flatten().filter(hits)
-        problems |= {row.as_py(): reasons[key.as_py()] for row, key in zip(rows, keys, strict=True)}
-    for name in (EXTRAS, *contents.splits):
-        own = [
-            problem for row, problem in problems.items() if records["split"][row].as_py() == name
-        ]
-        if own and (name == EXTRAS or len(own) == len(contents.splits[name].pool.records)):
-            raise DataError(own[0])
-        if own and len(own) > allowance(contents.splits[name]):
-            raise over_budget(contents.splits[name], len(own), own)
-        for problem in own:
+    def _stored(self, name: str) -> Iterator[dict[str, Any]]:
+        """Leaves out each record that has an item which is not stored, within the data's budget."""
+        split, problems = self.contents.splits[name], []
+        for record in self.ledger.records(name):
+            if problem := self._problem(record):
+                problems.append(problem)
+            else:
+                yield record
+        if len(problems) == len(split.pool.records):
+            raise DataError(problems[0])
+        if len(problems) > allowance(split):
+            raise over_budget(split, len(problems), problems)
+        for problem in problems:
             log.warning(f"Left out of the store. {problem}")
-    return records.filter(~np.isin(np.arange(len(records)), list(problems)))
 
+    def _problem(self, record: dict[str, Any]) -> str | None:
+        own = (self.ledger.place(key).problem for key in (*record["images"], *record["texts"]))
+        return record.get("problem") or next(filter(None, own), None)
 
-def _like(lists: pa.ListArray, values: pa.Array) -> pa.ListArray:
-    return pa.ListArray.from_arrays(lists.offsets, values)
+    def _prompt_ids(self, record: dict[str, Any]) -> list[int]:
+        return list(map(self.ledger.prompt_id, record["texts"], record["prompts"]))
 
-
-def _file_lists(files: list[pa.ChunkedArray], indices: np.ndarray) -> pa.ListArray:
-    names = pa.concat_arrays(
-        [c.cast(pa.large_string()).take(indices).combine_chunks() for c in files]
-    )
-    order = np.arange(len(names)).reshape(len(files), -1).T.ravel()
-    offsets = np.arange(len(indices) + 1, dtype=np.int32) * len(files)
-    return pa.ListArray.from_arrays(offsets, names.take(order))
+    def _number(self, place: Place) -> int:
+        return self.shards.setdefault(place.file, len(self.shards))

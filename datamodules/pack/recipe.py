@@ -61,8 +61,8 @@ def stale(store: Store, data: Any = None) -> Iterator[str]:
         if value != (then := manifest.preprocessing[name]):
             yield f"It was packed with other settings: {name} was {then}, and is now {value}."
     stored = {name: StoredSplit(store, name).content_hashes() for name in manifest.splits}
-    for rows in survey(contents, survey_tasks(contents), core_count(), quiet=False):
-        for row in (row for row in rows if row["split"] != EXTRAS):
+    for row in survey(contents, survey_tasks(contents), core_count(), quiet=False):
+        if row["split"] != EXTRAS:
             then = stored.get(row["split"], {}).pop(row["index"], None)
             if then != row.get("hash"):
                 where = contents.splits[row["split"]].source.describe(row["index"])

@@ -1,17 +1,16 @@
 """The ranks of a pack. They meet through files, so none waits in a collective, which times out."""
 
+import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import pyarrow as pa
 import torch.distributed as dist
 
 from datamodules.errors import DataError
 from datamodules.modules import ranks
-from datamodules.sources.cache import map_file
 
 T = TypeVar("T")
 
@@ -42,15 +41,22 @@ class Team:
         if self.size > 1 and self._board.check(["failure"]):
             raise DataError(self._board.get("failure").decode())
 
-    def gather(self, name: str, schema: pa.Schema, rows: Iterator[list[dict]]) -> pa.Table:
-        """Every rank's rows, in order of rank. They go through the disk, not through memory."""
-        with pa.ipc.new_stream(str(self._scratch / f"{name}-{self.rank}"), schema) as stream:
-            for piece in rows:
-                stream.write_batch(pa.RecordBatch.from_pylist(piece, schema))
-                self.check()
+    def post(self, name: str, rows: Iterable[Any]) -> None:
+        """Writes this rank's rows for all to read, and waits until all have written theirs."""
+        with open(self._scratch / f"{name}-{self.rank}", "w") as file:
+            checked = time.monotonic()
+            for row in rows:
+                file.write(json.dumps(row) + "\n")
+                if time.monotonic() > checked + 1:
+                    self.check()
+                    checked = time.monotonic()
         self.meet(name)
-        files = (map_file(self._scratch / f"{name}-{rank}") for rank in range(self.size))
-        return pa.concat_tables(pa.ipc.open_stream(file).read_all() for file in files)
+
+    def read(self, name: str) -> Iterator[Any]:
+        """What was posted, in order of rank."""
+        for rank in range(self.size):
+            with open(self._scratch / f"{name}-{rank}") as file:
+                yield from map(json.loads, file)
 
     @contextmanager
     def together(self) -> Iterator[None]:

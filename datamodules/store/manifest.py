@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from datamodules.errors import DataError, gist
 
 FORMAT, VERSION = "t2i-store", 1
@@ -13,6 +15,17 @@ MANIFEST = "store.json"
 MARKER = ".t2i-store"  # the folder is ours, finished or not
 # Every other file is named by its own checksum, so it is never changed, only added or removed.
 CONTENT = re.compile(r"(?:shards|index)/([0-9a-f]{64})\.(?:safetensors|parquet)")
+RECORDS = pa.schema(
+    {
+        **dict.fromkeys(("index", "height", "width", "label"), pa.int32()),
+        "hash": pa.string(),
+        "bucket": pa.uint16(),
+        "group": pa.int32(),
+        **dict.fromkeys(("shards", "rows", "prompts"), pa.list_(pa.int32())),
+        "files": pa.list_(pa.large_string()),
+    }
+)
+PROMPTS = pa.schema({"prompt": pa.large_string(), "shard": pa.int32(), "row": pa.int32()})
 
 
 class NewerStore(DataError):

@@ -53,10 +53,14 @@ def smallest_type(largest: int) -> torch.dtype:
     return torch.uint8 if largest < 1 << 8 else torch.uint16 if largest < 1 << 16 else torch.uint32
 
 
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def is_intact(path: Path) -> bool:
     """Whether a file of the store still has the checksum that it is named by."""
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() == path.stem
+        return checksum(path) == path.stem
     except OSError:
         return False

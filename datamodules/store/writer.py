@@ -1,12 +1,13 @@
 """Writes into a store so that a stop at any moment leaves the previous one whole."""
 
-import hashlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,6 +15,9 @@ from filelock import FileLock, Timeout
 
 from datamodules.errors import DataError
 from datamodules.store.manifest import CONTENT, MANIFEST, MARKER, Manifest, is_store
+from datamodules.store.shards import checksum
+
+_GROUP_ROWS = 8192
 
 
 class StoreWriter:
@@ -47,30 +51,31 @@ class StoreWriter:
         return sorted(filter(CONTENT.fullmatch, names))
 
     def add_shard(self, data: bytes) -> str:
-        return self._add("shards/{}.safetensors", data)
+        return self._write("shards/{}.safetensors", lambda file: file.write(data))
 
-    def add_table(self, table: pa.Table) -> str:
-        sink = pa.BufferOutputStream()
-        pq.write_table(table, sink)
-        return self._add("index/{}.parquet", sink.getvalue().to_pybytes())
+    def add_table(self, schema: pa.Schema, rows: Iterator[dict[str, Any]]) -> str:
+        def fill(file: IO[bytes]) -> None:
+            with pq.ParquetWriter(file, schema) as table:
+                while piece := list(islice(rows, _GROUP_ROWS)):
+                    table.write_batch(pa.RecordBatch.from_pylist(piece, schema))
+
+        return self._write("index/{}.parquet", fill)
 
     def commit(self, manifest: Manifest) -> None:
-        self._write(MANIFEST, manifest.dumps().encode())
+        self._write(MANIFEST, lambda file: file.write(manifest.dumps().encode()))
         for name in {*self.files("shards"), *self.files("index")} - set(manifest.bytes):
             (self.root / name).unlink()
 
-    def _add(self, pattern: str, data: bytes) -> str:
-        name = pattern.format(hashlib.sha256(data).hexdigest())
-        self._write(name, data)
-        return name
-
-    def _write(self, name: str, data: bytes) -> None:
+    def _write(self, pattern: str, fill: Callable[[IO[bytes]], object]) -> str:
+        """The file appears whole or not at all. `{}` in its name becomes its checksum."""
         partial = self.scratch / uuid.uuid4().hex
         try:
             with partial.open("wb") as file:
-                file.write(data)
+                fill(file)
                 file.flush()
                 os.fsync(file.fileno())
+            name = pattern.format(checksum(partial))
             partial.replace(self.root / name)
         finally:
             partial.unlink(missing_ok=True)
+        return name

@@ -1,0 +1,60 @@
+"""Divides the items that a store lacks into shards, and says what they will take."""
+
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+from datamodules.errors import DataError
+from datamodules.pack.contents import Contents
+from datamodules.pack.ledger import TEXTS, Ledger
+
+log = logging.getLogger(__name__)
+
+_SHARD_BYTES, _SHARD_ROWS = 1 << 27, 8192
+
+
+class Job(NamedTuple):
+    """One shard's items. Jobs do not depend on the number of ranks, so neither do the shards."""
+
+    is_image: bool
+    items: Sequence[Sequence[Any]]  # the fields of each Item
+    bytes: int
+
+
+def make_jobs(contents: Contents, ledger: Ledger, shard_size: int | None) -> Iterator[Job]:
+    for bucket in sorted(ledger.counts(), key=lambda each: each == TEXTS):
+        weigh = contents.text_bytes if bucket == TEXTS else contents.image_bytes
+        items = ledger.lacking(bucket)
+        for first in items:
+            each = weigh(first)
+            rows = shard_size or min(max(1, _SHARD_BYTES // each), _SHARD_ROWS)
+            piece = [first, *islice(items, rows - 1)]
+            yield Job(bucket != TEXTS, piece, each * len(piece))
+
+
+def announced(jobs: Iterator[Job], ledger: Ledger, root: Path, quiet: bool) -> Iterator[Job]:
+    """The jobs; and after the last, before any has begun, a refusal if they cannot fit."""
+    images = texts = size = 0
+    for job in jobs:
+        images += len(job.items) * job.is_image
+        texts += len(job.items) * (not job.is_image)
+        size += job.bytes
+        yield job
+    counts, free = ledger.counts(), shutil.disk_usage(root).free
+    all_texts = counts.pop(TEXTS, 0)
+    if not quiet:
+        log.info(
+            f"To encode: {images} of {sum(counts.values())} images and {texts} of {all_texts} "
+            f"prompts. That takes about {readable(size)} of disk; {readable(free)} is free."
+        )
+    if size > free:
+        raise DataError(f"{root} has too little room. Make some, or use --dtype float16.")
+
+
+def readable(size: int) -> str:
+    return tqdm.format_sizeof(size, "B")
