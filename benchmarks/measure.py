@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from statistics import median
 from typing import Any
 
-from datamodules.load.workers import core_count
+from datamodules.load.cores import core_count
 
 Work = Callable[[], int]  # does one round, and says how many items that was
 Contender = Mapping[str, Callable[[], Work]]  # ways to set it up, by label

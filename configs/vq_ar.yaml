@@ -13,7 +13,3 @@ trainer:
   val_check_interval: 100 # batches, counted across epochs
   check_val_every_n_epoch: null
   enable_model_summary: false
-  callbacks:
-    - class_path: lightning.pytorch.callbacks.ModelCheckpoint
-      init_args:
-        every_n_train_steps: 100

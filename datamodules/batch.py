@@ -58,12 +58,28 @@ _REMEDIES = {
         "Tokenize single images with a VQGAN (--vqgan.checkpoint PATH, or "
         "VQGANTokenizationCallback), or use a store packed with --vqgan."
     ),
-    "text_embeds": "Use a source with captions.",
+    **dict.fromkeys(
+        ("latents", "latent_moments"), "Use a feature set, or a store packed with --vae."
+    ),
+    "prompts": "Use a source with captions.",
+    **dict.fromkeys(
+        ("input_ids", "attention_mask"), "Give the data a tokenizer (--data.tokenizer NAME)."
+    ),
+    "text_embeds": "Use a feature set, or a store packed with --text-encoder.",
+    "labels": "Use class folders.",
 }
+
+
+def remedy_for(*keys: object) -> str | None:
+    """The easiest way to get one of these, if any is a batch key."""
+    names = {str(key).replace(LOSE, WIN) for key in keys}
+    return next((remedy for name, remedy in _REMEDIES.items() if name in names), None)
 
 
 def missing_key(batch: dict[str, Any], user: str, *keys: str) -> DataError:
     """The error for a model or callback that needs one of `keys` and got none."""
     wanted = " or ".join(f'"{key}"' for key in keys)
-    remedy = next(_REMEDIES[key] for key in keys if key in _REMEDIES)
+    remedy = remedy_for(*keys) or ""
+    if "images" in keys and "valid" in batch and "latents" in batch:
+        remedy += " If this batch is from val_root, which has no images, use val_fraction."
     return DataError(f"{user} needs the batch key {wanted}, but got {', '.join(batch)}. {remedy}")

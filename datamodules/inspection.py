@@ -112,7 +112,8 @@ class _Inspector:
                 yield "heavy upscaling", f"{text} Add smaller buckets, or exclude it.", slot
             if lost > _HEAVY_CROPPING:
                 text = f"cropping takes {lost:.0%} of {width}x{height}."
-                yield "heavy cropping", f"{text} Add a bucket of that shape, or exclude it.", slot
+                remedy = "Give it the winner's shape" if slot else "Add a bucket of that shape"
+                yield "heavy cropping", f"{text} {remedy}, or exclude it.", slot
 
     def _text(self, batch: dict[str, Any]) -> Iterator[tuple[str, str, int]]:
         (captions,) = batch.get("captions", [[]])

@@ -6,7 +6,7 @@ from helpers import REPO, run
 
 # Each layer may import from itself, and from those before it.
 LAYERS = [
-    "errors limits batch pictures",
+    "errors limits batch pictures config_files",
     "plan",
     "sources",
     "store",

@@ -5,7 +5,19 @@ import pytest
 from PIL import Image
 
 from datamodules import DataError, ImageTextDataModule
-from helpers import BUCKETS, SHAPES, epoch, indices_of, make_images, records, signature
+from helpers import (
+    BUCKETS,
+    SHAPES,
+    epoch,
+    finish,
+    indices_of,
+    make_images,
+    records,
+    signature,
+    solid,
+    start,
+    write_jsonl,
+)
 
 
 def damaged(folder, bad, count=60, **options):
@@ -102,3 +114,19 @@ def test_a_programming_error_is_never_retried(workers):
 def test_a_dead_worker_is_an_error_not_a_hang():
     with pytest.raises(RuntimeError, match="worker"):
         epoch(faulty(lambda: os._exit(9), 1)[0])
+
+
+def test_workers_end_when_the_main_process_is_killed(tmp_path):
+    """Their results are more than the pipe holds, and nobody is left to read them."""
+    solid("red").save("x.png")
+    write_jsonl(
+        tmp_path / "m.jsonl", [{"img_path": "x.png", "prompt": f"{n:99999}"} for n in range(32)]
+    )
+    code = (
+        "import os, datamodules\n"
+        "data = datamodules.ImageTextDataModule('m.jsonl', batch_size=2, num_workers=2)\n"
+        "next(batches := iter(data.train_dataloader()))\n"
+        "os.kill(os.getpid(), 9)"
+    )
+    finish(process := start("-c", code), timeout=60)
+    assert process.returncode == -9

@@ -205,3 +205,27 @@ def test_equal_stems_in_two_folders_never_share_features(tmp_path):
     shutil.rmtree(tmp_path / "feature/b")
     with pytest.raises(DataError, match=r"a/1\.jpg and b/1\.jpg would both use"):
         records(JDBFeatureDataModule(tmp_path))
+
+
+def test_an_image_without_features_does_not_claim_those_of_its_namesake(tmp_path):
+    names = ["1.jpg", "a/1.jpg", "a/2.jpg"]
+    write_jsonl(tmp_path / "img_text_pair.jsonl", [{"img_path": n, "prompt": n} for n in names])
+    (tmp_path / "features/a").mkdir(parents=True)
+    arrays = {"image_latent_256": np.ones((8, 2, 2)), "token_embedding_clip": np.ones((3, 2))}
+    for name in ("1", "a/2"):
+        np.save(tmp_path / f"features/{name}.npy", arrays)
+    assert list(records(JDBFeatureDataModule(tmp_path, load_images=False))) == [0, 2]
+
+
+def test_val_fraction_says_when_it_replaces_the_sets_own_validation(tmp_path, caplog):
+    make_features(make_features(tmp_path, 10), 3, split="val")
+    assert len(records(MSCOCOFeatureDataModule(tmp_path, val_fraction=0.5))) == 5
+    assert "val is not used, since val_fraction is set" in caplog.text
+
+
+def test_a_resume_notices_embeddings_from_another_encoder(tmp_path):
+    state = MSCOCOFeatureDataModule(make_features(tmp_path, 16)).state_dict()
+    for path in tmp_path.glob("train/*_*.npy"):
+        np.save(path, np.load(path) + 0.5)
+    with pytest.raises(DataError, match="changed since the checkpoint"):
+        MSCOCOFeatureDataModule(tmp_path).load_state_dict(state)

@@ -124,6 +124,12 @@ def shards(root):
     return root
 
 
+def two_metadata_files(root):
+    write_jsonl(save_images(root / "train") / "metadata.jsonl", table("file_name", "alt"))
+    write_csv(root / "train/metadata.csv", table("file_name", "alt"))
+    return root
+
+
 def in_two_files(root):
     rows = table("img_path", "prompt")
     return [
@@ -154,6 +160,10 @@ LAYOUTS = {
     "imagefolder Parquet": lambda r: (
         write_parquet(save_images(r) / "metadata.parquet", table("file_name", "alt")).parent
     ),
+    "imagefolder under data/": lambda r: write_jsonl(
+        save_images(r / "data/train") / "metadata.jsonl", table("file_name", "alt")
+    ).parents[2],
+    "imagefolder with two metadata files": two_metadata_files,
     "COCO": coco,
     "Karpathy": karpathy,
     "JourneyDB": journeydb,
@@ -258,6 +268,57 @@ def test_held_out_files_are_never_trained_on(root, names):
     for name in names:
         write_parquet(root / f"{name}.parquet", [{"image": encoded(IMAGES[0]), "text": name}])
     assert [prompt for _, prompt, _ in read(root) + read(root, val=root)] == list(names)
+
+
+def test_folders_that_are_left_out_for_their_names_are_named(root, caplog):
+    for name in ("cats", "test_tubes"):
+        write_jsonl(save_images(root / name) / "metadata.jsonl", table("file_name", "text"))
+    assert read(root) == EXPECTED
+    assert "held-out splits: test_tubes" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("folders", "file", "content", "cause"),
+    [
+        (["a", "b"], "notes/list.csv", "image,text\n", "list.csv seems to be a manifest"),
+        (["a", "b"], "captions/2.txt", "a cat", "2.txt seems to be a caption"),
+        (["images"], "captions.csv", "photo,alt\n", '"images" is hardly'),
+        (["train2014", "val2014"], "README", "", '"val2014" is hardly'),
+        (["train/cat", "val/cat", "unlabeled/cat"], "README", "", '"val" is hardly'),
+    ],
+)
+def test_folder_names_never_silently_replace_captions(root, folders, file, content, cause):
+    for name in folders:
+        save_images(root / name)
+    (root / file).parent.mkdir(exist_ok=True)
+    (root / file).write_text(content)
+    with pytest.raises(DataError, match=cause):
+        read(root)
+
+
+def test_class_folders_may_have_other_files_beside_them(root):
+    save_images(root / "cat")
+    (root / "LICENSE.txt").write_text("Do as you like.")
+    write_json(root / "labels.json", {"cat": 0})
+    assert {prompt for _, prompt, _ in read(root)} == {"cat"}
+
+
+def test_image_root_does_not_give_a_folders_captions_to_other_images(root):
+    manifest = write_jsonl(root / "m.jsonl", table("img_path", "prompt"))
+    for name in NAMES:
+        solid("white").save(root / name)
+    assert read(manifest, val=sidecars(root / "held"), image_root=root) == EXPECTED
+
+
+@pytest.mark.parametrize("first", ["1984", None])
+def test_an_odd_first_caption_does_not_make_another_column_the_caption(root, first):
+    def write(column):
+        rows = [{"file_name": "0.png", column: text, "licence": "cc0"} for text in (first, "a")]
+        return write_jsonl(save_images(root) / "metadata.jsonl", rows)
+
+    assert [prompt for _, prompt, _ in read(write("my_caption"))] == [first or "", "a"]
+    with pytest.raises(DataError, match='"alt", "licence" could each be'):
+        read(write("alt"))
 
 
 def test_a_score_is_not_taken_for_the_caption(root):
@@ -394,6 +455,13 @@ def test_image_reward_pairs_within_a_prompt_only(root, caplog):
     ]
     assert read_pairs(write_json(save_images(root) / "m.json", rows)) == [(1, 0), (1, 2), (3, 0)]
     assert "1 tied" in caplog.text
+
+
+def test_a_ranking_that_is_cut_between_files_is_counted(root, caplog):
+    rows = [{"prompt_id": 1, "prompt": "p", "image_path": NAMES[n], "rank": n} for n in range(4)]
+    files = [write_json(save_images(root) / f"{n}.json", rows[n : n + 2]) for n in (0, 2)]
+    assert read_pairs(files) == [(0, 1), (2, 3)]
+    assert "left out 1 rankings in part" in caplog.text
 
 
 def test_chosen_and_rejected(root):

@@ -1,9 +1,11 @@
+import shutil
 import tempfile
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -12,6 +14,7 @@ from datamodules import (
     ImageTextDataModule,
     MixedDataModule,
     MSCOCOFeatureDataModule,
+    PackedDataModule,
     bucket_stream,
 )
 from helpers import (
@@ -57,6 +60,7 @@ def test_guarantees_of_any_mix(parts, batch_size, world_size, seed):
         assert all(abs(shares[n] - length * w / sum(weights)) < 1 for n, w in enumerate(weights))
         for step in plan:
             assert step.indices.shape == (world_size, batch_size)
+            assert len(np.unique(step.indices)) == size
             np.add.at(uses[step.source], step.indices.ravel(), 1)
             assert np.ptp(uses[step.source]) <= 1  # all of a source, before any of it again
 
@@ -79,8 +83,10 @@ def test_batches_name_their_source_and_each_source_is_validated(manifest, tmp_pa
     assert fit(data, max_epochs=1).evaluated == [*range(50), *range(8)]
 
 
-def test_a_record_that_comes_again_within_an_epoch_gets_new_draws(tmp_path):
-    sources = [MSCOCOFeatureDataModule(make_features(tmp_path / str(n), n)) for n in (2, 30)]
+@pytest.mark.parametrize("small", [2, 3, 5])
+def test_a_record_that_comes_again_within_an_epoch_gets_new_draws(tmp_path, small):
+    counts = (small, 32 - small + small % 2)
+    sources = [MSCOCOFeatureDataModule(make_features(tmp_path / str(n), n)) for n in counts]
     batches = epoch(MixedDataModule(sources, [1, 1], batch_size=2))
     values = [
         float(latent.sum())
@@ -114,6 +120,33 @@ def test_sources_whose_values_mean_different_things_are_refused(manifest, tmp_pa
         MixedDataModule(
             [MSCOCOFeatureDataModule(root, latent_scale=s) for s in (1, 2)], [1, 1]
         ).setup("fit")
+
+
+def test_labels_and_tokens_that_mean_different_things_are_refused(manifest, demo, t2i):
+    for name in ("a/cat", "a/dog", "b/bus", "b/cat"):
+        Path(name).mkdir(parents=True)
+        noise(0, (8, 8)).save(f"{name}/0.png")
+    with pytest.raises(DataError, match="same class folders"):
+        MixedDataModule([ImageTextDataModule(root) for root in "ab"], [1, 1]).setup("fit")
+
+    shutil.copytree(demo / "vqgan", "other")
+    content = torch.load("other/last.ckpt")
+    content["state_dict"]["quantize.embedding.weight"] *= -1
+    torch.save(content, "other/last.ckpt")
+    for out, vqgan in (("x", demo / "vqgan"), ("y", "other")):
+        t2i("pack", "--data", manifest, "--data.buckets", 8, "--vqgan", vqgan, "--out", out)
+    MixedDataModule([PackedDataModule("x")] * 2, [1, 1]).setup("fit")
+    with pytest.raises(DataError, match="same vqgan"):
+        MixedDataModule([PackedDataModule(root) for root in "xy"], [1, 1]).setup("fit")
+
+
+def test_a_mix_overrides_only_what_it_sets_and_offers_what_its_sources_do(tmp_path):
+    source = MSCOCOFeatureDataModule(make_features(tmp_path, 16), null_text_ratio=1)
+    for options, dropped in (({}, True), ({"null_text_ratio": 0.0}, False)):
+        (batch,) = epoch(mix := MixedDataModule([source], [1], **options))
+        assert batch["text_dropped"].tolist() == [dropped] * 16
+    assert torch.equal(mix.empty_context, source.empty_context)
+    assert (mix.latent_shape, mix.latent_scale, mix.vocab_size) == ((4, 4, 4), 0.18215, None)
 
 
 def test_other_weights_are_a_change_of_data(manifest):

@@ -253,7 +253,7 @@ def test_what_goes_stale_is_reported_and_only_that_is_redone(pack, t2i):
     stat = os.stat("red.bmp")
     Path("red.bmp").write_bytes(encoded(solid("black"), "BMP"))
     os.utime("red.bmp", ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    repack("1 of 4 images and 0 of 5 prompts", "red.bmp: has changed")
+    repack("1 of 4 images and 0 of 5 prompts", "red.bmp: it or its caption has changed")
     assert shards().items() > before.items()
     assert [
         torch.equal(r["latent_moments"], first[n]["latent_moments"]) for n, r in stored().items()
@@ -263,7 +263,7 @@ def test_what_goes_stale_is_reported_and_only_that_is_redone(pack, t2i):
         dm.PackedDataModule("store").load_state_dict(state)
 
     colours({"blue": "navy"})
-    repack("0 of 4 images and 1 of 5 prompts", "blue.bmp: has changed")
+    repack("0 of 4 images and 1 of 5 prompts", "blue.bmp: it or its caption has changed")
     save_vae("vae", seed=1)
     repack("4 of 4 images and 0 of 5 prompts", "weights of the vae")
     assert len(shards()) == 3
@@ -274,6 +274,26 @@ def test_what_goes_stale_is_reported_and_only_that_is_redone(pack, t2i):
         "other settings: hflip"
         in t2i("check", "store", "--data", "data.yaml", "--data.hflip", 1)[1]
     )
+
+
+def test_a_changed_empty_context_or_latent_scale_is_stale(pack, t2i, tmp_path):
+    pack(config("MSCOCOFeatureDataModule", root=make_features(tmp_path / "set", 4)))
+    assert t2i("check", "store")[0] == 0
+    np.save("set/empty_context.npy", np.full((5, 4), -7, np.float32))
+    pack_config = config("MSCOCOFeatureDataModule", root=tmp_path / "set", latent_scale=0.2301)
+    status, report = t2i("check", "store")
+    assert status == 1
+    assert "The empty prompt or the preview prompts have changed" in report
+    assert "latent scale and shift was [0.18215, 0.0], and is now [0.2301, 0.0]" in report
+    assert "0 of 4 images and 1 of 9 prompts" in pack(pack_config)
+    assert t2i("check", "store")[0] == 0
+
+
+def test_a_source_config_that_a_training_config_names_is_watched_too(pack, t2i):
+    Path("train.yaml").write_text(f"data: {colours()}\n")
+    pack("train.yaml")
+    config(train="colours.jsonl", buckets=8, batch_size=3)
+    assert "other settings: buckets" in t2i("check", "store")[1]
 
 
 def test_overflow_stores_nothing_for_the_record_and_names_the_remedy(pack, tmp_path):

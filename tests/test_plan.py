@@ -103,6 +103,12 @@ def test_senseless_buckets_are_refused(buckets):
         ImageTextDataModule("unread", buckets=buckets)
 
 
+@pytest.mark.parametrize("option", [{"batch_size": 2.5}, {"batch_size": None}, {"seed": 1.0}])
+def test_counts_must_be_whole_numbers(option):
+    with pytest.raises(DataError, match="whole number"):
+        ImageTextDataModule("unread", **option)
+
+
 def test_less_than_one_global_batch_is_an_error(tmp_path):
     with pytest.raises(DataError, match=r"10 records.*global batch of 12"):
         module(tmp_path, [(9, 9)] * 10, batch_size=4).plan(world_size=3)
@@ -121,6 +127,15 @@ def test_pooling_never_moves_a_small_image_up_to_a_larger_set(tmp_path):
     data = module(tmp_path, sizes, batch_size=8, buckets=["mar_256", "mar_512"])
     for step in (step for epoch in range(5) for step in data.plan(epoch, 2)):
         assert math.prod(step.size) < 100_000 or step.indices.max() < 205
+
+
+@pytest.mark.parametrize("pixels", [None, 4 * 512**2])
+def test_a_smallest_set_of_less_than_a_batch_is_not_missed_in_every_epoch(tmp_path, pixels):
+    sizes = [(300, 300)] * 200 + [(1024, 1024)] * 10_000
+    options = {"batch_size": 4, "buckets": ["mar_256", "mar_512"], "pixels_per_batch": pixels}
+    plans = [module(tmp_path, sizes, **options).plan(epoch, 64) for epoch in range(25)]
+    assert len({index for plan in plans for index in flat(plan)}) == len(sizes)
+    assert all(sum(step.size == (256, 256) for step in plan) == 1 for plan in plans)
 
 
 def test_a_pixel_budget_gives_small_buckets_larger_batches(tmp_path):

@@ -233,7 +233,7 @@ def test_moving_the_data_is_no_change_but_editing_it_is(tmp_path):
     shutil.move(tmp_path / "here", tmp_path / "over there")
     model = fit(with_absolute_paths(tmp_path / "over there"), "a.ckpt", max_epochs=1)
     assert sorted(flat(model.seen)) == list(range(16))
-    with pytest.raises(DataError, match=r"data: \w+ then, \w+ now"):
+    with pytest.raises(DataError, match=r"files and captions: \w+ then, \w+ now"):
         fit(with_absolute_paths(tmp_path / "over there", "y"), "a.ckpt", max_epochs=1)
 
 
@@ -319,3 +319,13 @@ def test_a_map_style_data_set_is_not_read_for_skipped_records():
     read.clear()
     fit(data, "a.ckpt", max_epochs=1)
     assert sorted(read + seen) == list(range(12))
+
+
+def test_validating_other_data_does_not_change_what_a_checkpoint_says(manifest):
+    def data(**options):
+        return ImageTextDataModule(manifest, buckets=8, batch_size=10, num_workers=0, **options)
+
+    (own := trainer(max_steps=2)).fit(model := Recorder(), datamodule=data())
+    own.validate(model, datamodule=data(val_fraction=0.2), verbose=False)
+    own.save_checkpoint("x.ckpt")
+    assert fit(data(), "x.ckpt", max_steps=4).seen == fit(data(), max_steps=4).seen

@@ -142,6 +142,42 @@ def test_a_model_in_the_working_folder_trains_on_a_bare_path(train, monkeypatch)
     assert "DPOPairDataModule" in torch.load("runs/default/version_1/checkpoints/last.ckpt")
 
 
+def test_any_run_is_checkpointed_every_hundred_steps(train):
+    train(101, "--model", "helpers.Recorder", "--data", "t2i-demo/classes", "--data.buckets", 8)
+    assert list(Path("runs/default/version_0/checkpoints").glob("*step=100.ckpt"))
+
+
+def test_data_options_may_come_first_and_a_folder_may_be_called_like_a_config(train):
+    Path("dpo").mkdir()
+    train(1, "--data.batch_size", 3, "--config", "dpo")
+    assert "batch_size: 3" in Path("runs/dpo/version_0/config.yaml").read_text()
+
+
+def test_ordinary_mistakes_get_a_message(train, t2i, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("needy.py").write_text(
+        "from helpers import Recorder\nclass Needy(Recorder):\n"
+        "    def training_step(self, batch): return batch['input_ids']\n"
+    )
+    Path("bare.yaml").write_text("train: photos")
+    train(1)
+    last = "runs/flow/version_0/checkpoints/last.ckpt"
+    for args, message in [
+        ("train --model needy.Needy --data t2i-demo/classes", 'line 3 needs the batch key "input'),
+        ("train --model needy.py", "as in needy.MyModel"),
+        ("train --ckpt_path runs/flow", f"such as {last}"),
+        (f"train --model.width 16 --ckpt_path {last}", "is of another model"),
+        ("train --trainer.devices 0", "Check the --trainer options"),
+        ("train --config configs/data/coco.yaml", "Give it to --data"),
+        ("train --data packed --data.buckets 8", "belongs to another class"),
+        ("train --data.tokenizer ./absent", "no such folder"),
+        ("plan --data bare.yaml", "names no DataModule"),
+        ("check t2i-demo/classes --image_root x", "--data.NAME"),
+    ]:
+        status, output = t2i(*args.split())
+        assert (status, message in output) == (1, True), output
+
+
 def test_train_py_runs_under_ddp_with_the_overlay():
     args = (
         "--config",

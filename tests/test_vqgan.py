@@ -8,6 +8,7 @@ import pytest
 import torch
 import yaml
 from diffusers import VQModel
+from omegaconf import OmegaConf
 
 from datamodules import DataError
 from t2i_tokenizers import VQGAN
@@ -62,10 +63,25 @@ def test_old_checkpoints_load_without_running_what_they_name(parts, demo, zipped
     extras = {
         "callbacks": {gone.Saver: {"best": np.float64(1), "self": gone.Saver(), "trap": Trap()}},
         "hyper_parameters": gone.AttributeDict(a=collections.defaultdict(list, b=[1])),
+        "config": OmegaConf.create({"a": [1]}),
     }
     vqgan = load(*parts, extras, _use_new_zipfile_serialization=zipped)
     assert torch.equal(vqgan.encode(IMAGES), VQGAN.load(demo / "vqgan").encode(IMAGES))
     assert not os.path.exists("ran")
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_tokens_ignore_torchs_reduced_float32(demo, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    images = torch.nn.functional.interpolate(IMAGES, scale_factor=8, mode="bilinear")
+    expected = (vqgan := VQGAN.load(demo / "vqgan")).encode(images)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert (vqgan.to(device).encode(images).cpu() == expected).float().mean() > 0.999
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_a_checkpoint_that_names_the_os_is_refused(parts):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -38,14 +39,22 @@ def main(args: Sequence[str] | None = None) -> None:
             cause = cause.__cause__
         if cause is None or os.environ.get("T2I_TRACEBACK"):
             raise
-        sys.exit(f"t2i {name}: error: {cause}")
+        message = f"t2i {name}: error: {cause}"
+        if option := re.search(r"(?<![\w.])(image_root|(columns|limits|exclude)(?==))", message):
+            message += f" As a flag, that is --data.{option[0]} VALUE."
+        sys.exit(message)
+
+
+class _Printer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
 
 
 def _report_plainly() -> None:
     """This package's logs and warnings are for the user, so they come without a source line."""
     log = logging.getLogger("datamodules")
-    if not log.handlers:
-        log.addHandler(logging.StreamHandler())
+    if not any(isinstance(handler, _Printer) for handler in log.handlers):
+        log.addHandler(_Printer())
         log.setLevel(logging.INFO)
         log.propagate = False
     usual, package = warnings.formatwarning, os.path.dirname(os.path.dirname(__file__))

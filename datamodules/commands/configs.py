@@ -1,23 +1,19 @@
-"""Finds config files, and builds a DataModule from one, or from the path of some data."""
+"""Builds a DataModule from a config, or from the path of some data."""
 
 import inspect
 import json
 import logging
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import yaml
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-import datamodules
 from datamodules.commands.options import ShortErrors
-from datamodules.errors import DataError, gist, nearest
+from datamodules.config_files import data_section, find_config
+from datamodules.errors import DataError, nearest
 from datamodules.modules.base import BaseDataModule
 from datamodules.sources.index import NoRecords
 from datamodules.sources.records import NoPairs
@@ -40,9 +36,10 @@ class ConfigParser(ShortErrors, LightningArgumentParser):
         if unknown := re.search(r"(?:Option|does not accept option) '([^']+)'", message):
             name = unknown[1].rpartition(".")[2]
             hint = nearest(name, self._names())
-            raise DataError(
-                f'there is no option "{name}".' + (f' Did you mean "{hint}"?' if hint else "")
-            )
+            advice = f' Did you mean "{hint}"?' if hint else ""
+            if hint == name:
+                advice = " It belongs to another class than the one in use, or to another section."
+            raise DataError(f'there is no option "{name}".{advice}')
         message = re.sub(r'Parser key "([^"]+)":\s*', r"\1: ", re.sub(_UNION_NOISE, "", message))
         super().error(" ".join(re.sub(r"(?m)(^|(?<=: ))\s*- ", "", message).split()))
 
@@ -56,32 +53,6 @@ class ConfigParser(ShortErrors, LightningArgumentParser):
         return names
 
 
-def find_config(name: str) -> Path | None:
-    """The file of that name, or else the bundled one: `dpo`, `dpo.yaml` or `configs/dpo.yaml`."""
-    package = Path(datamodules.__file__).parent
-    bundled = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    is_yaml = name.lower().endswith((".yaml", ".yml"))
-    if os.path.exists(os.path.expanduser(name)):
-        return Path(name).expanduser() if is_yaml else None
-    choices = {path.stem: path for path in sorted(bundled.rglob("*.yaml"))}
-    short = name.removeprefix("configs/").removeprefix("data/").removesuffix(".yaml")
-    if is_yaml and short not in choices:
-        raise DataError(f"There is no config {name}. The bundled ones are {', '.join(choices)}.")
-    return choices.get(short)
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    try:
-        content = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise DataError(f"Cannot read the config {path}: {error.strerror}.") from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise DataError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(content, dict):
-        raise DataError(f"{path} is not a config: it should hold `name: value` lines.")
-    return content
-
-
 def make_demo_if_used(config: Any) -> None:
     if not Path(DEMO).exists() and any(text.startswith(DEMO + "/") for text in _strings(config)):
         from datamodules.demo import make_demo
@@ -93,7 +64,7 @@ def make_demo_if_used(config: Any) -> None:
 def open_data(given: str, overrides: Sequence[str]) -> BaseDataModule:
     """`given` is a data config, a training config or the path of data. Overrides are `--data.X`."""
     path = find_config(given)
-    return _build(_data_section(path) if path else section_for(given, overrides), overrides)
+    return _build(data_section(path) if path else section_for(given, overrides), overrides)
 
 
 def section_for(path: str, overrides: Sequence[str]) -> dict[str, Any]:
@@ -114,17 +85,6 @@ def section_for(path: str, overrides: Sequence[str]) -> dict[str, Any]:
 
 def _section(name: str, **arguments: str) -> dict[str, Any]:
     return {"class_path": f"datamodules.{name}", "init_args": arguments}
-
-
-def _data_section(path: Path) -> Any:
-    content = read_config(path)
-    if isinstance(content.get("data"), str):
-        return _data_section(path.parent / content["data"])
-    try:
-        config = OmegaConf.create(content)
-        return OmegaConf.to_container(config.get("data", config), resolve=True)
-    except (OmegaConfBaseException, ValueError) as error:
-        raise DataError(f"{path}: {gist(error)}. It needs class_path and init_args.") from error
 
 
 def _build(section: Any, overrides: Sequence[str]) -> BaseDataModule:

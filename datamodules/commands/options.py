@@ -19,6 +19,8 @@ class ShortErrors:
         options = self._option_string_actions  # type: ignore[attr-defined]
         if unknown and (hint := nearest(unknown[1], options)):
             message = f"there is no option {unknown[1]}. Did you mean {hint}?"
+        elif unknown and "--data" in options:
+            message = f"there is no option {unknown[1]}. The data's are --data.NAME VALUE."
         raise DataError(message)
 
 

@@ -50,7 +50,7 @@ def main(args: list[str]) -> None:
     data = own.open(options.data)
     from lightning.fabric import Fabric
 
-    from datamodules.commands.configs import find_config
+    from datamodules.config_files import find_config
     from datamodules.pack.encoders import Settings
     from datamodules.pack.packer import pack
 

@@ -1,32 +1,31 @@
 """Trains any LightningModule on any source, by config. With no arguments, it runs the demo."""
 
-import json
 import logging
 import os
-import re
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from datamodules.batch import remedy_for
 from datamodules.callbacks.throughput import ThroughputCallback
 from datamodules.callbacks.vqgan import VQGANTokenizationCallback
 from datamodules.commands.configs import (
     PARSER_OPTIONS,
     ConfigParser,
-    find_config,
     make_demo_if_used,
-    read_config,
-    section_for,
 )
-from datamodules.commands.options import split_overrides
-from datamodules.errors import DataError
+from datamodules.commands.train_arguments import expand
+from datamodules.errors import DataError, gist
 
 log = logging.getLogger(__name__)
 
@@ -57,13 +56,18 @@ class TrainCLI(LightningCLI):
         listed = listed if isinstance(listed, list) else [listed]
         if config["enable_checkpointing"] is False:
             listed = [each for each in listed if not isinstance(each, Checkpoint)]
+        elif not any(isinstance(each, Checkpoint) for each in listed):
+            own.append(ModelCheckpoint(every_n_train_steps=100))  # an epoch can take days
         # Lightning's defaults depend on what is installed, and its rich bar is mute in a job's log.
         has_bar = any(isinstance(each, ProgressBar) for each in listed)
         if config["enable_progress_bar"] is not False and not has_bar:
             own.append(TQDMProgressBar())
         if config["logger"] is None:
             config["logger"] = CSVLogger(config["default_root_dir"] or "runs/default", name="")
-        return super()._instantiate_trainer(config | {"callbacks": listed}, [*callbacks, *own])
+        try:
+            return super()._instantiate_trainer(config | {"callbacks": listed}, [*callbacks, *own])
+        except MisconfigurationException as error:
+            raise DataError(f"{gist(error)}. Check the --trainer options.") from error
 
 
 class _FinalCheckpoint(Callback):
@@ -86,7 +90,7 @@ def main(args: list[str]) -> None:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for --model, as with `python -m`
     cli = TrainCLI(
-        args=_resolved(args),
+        args=expand(args),
         run=False,
         seed_everything_default=0,
         parser_class=ConfigParser,
@@ -94,56 +98,44 @@ def main(args: list[str]) -> None:
         save_config_kwargs={"overwrite": True},
     )
     checkpoint = _find_checkpoint(cli.config.ckpt_path, cli.trainer)
-    cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint)
+    with _explained(checkpoint):
+        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint)
+
+
+@contextmanager
+def _explained(checkpoint: str | None) -> Iterator[None]:
+    """Two errors that mean only that the model does not fit the data, or the checkpoint."""
+    try:
+        yield
+    except DataError:
+        print(file=sys.stderr)  # off the progress bar's line
+        raise
+    except KeyError as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        if not (remedy := remedy_for(*error.args)):
+            raise
+        print(file=sys.stderr)
+        where = f"{frame.filename}, line {frame.lineno}"
+        raise DataError(f'{where} needs the batch key "{error.args[0]}". {remedy}') from error
+    except RuntimeError as error:
+        if not checkpoint or not str(error).startswith("Error(s) in loading state_dict"):
+            raise
+        raise DataError(
+            f"{checkpoint} is of another model ({str(error).splitlines()[1].strip()[:200]}). "
+            "Resume with the same model, or start a new run in another --trainer.default_root_dir."
+        ) from error
 
 
 def _is_no_advert(record: logging.LogRecord) -> bool:
     return "Tip: For seamless cloud" not in record.getMessage()
 
 
-def _resolved(args: list[str]) -> list[str]:
-    """The arguments with configs found, after the demo's model and data if they name none."""
-    resolved, given = [], set()
-    for option, value in _options(args):
-        if value and option in ("--config", "-c"):
-            path = find_config(value) or Path(value)
-            given |= set(read_config(path))
-            value = str(path)
-        elif value and option == "--data":
-            value, replaces = _data_argument(value, split_overrides(args)[1])
-            resolved += ["--data=null"] * replaces  # or the earlier source's settings would linger
-        given.add(option.removeprefix("--"))
-        resolved += [option] if value is None else [option, value]
-    if "model" not in given:
-        return ["--config", str(find_config("configs/flow.yaml")), *resolved]
-    if "data" not in given and split_overrides(args)[1]:
-        return ["--data", str(find_config("configs/data/image_text.yaml")), *resolved]
-    return resolved
-
-
-def _data_argument(value: str, overrides: list[str]) -> tuple[str, bool]:
-    """What to give the parser for a config, the data itself or a class; and if that is a source."""
-    if path := find_config(value):
-        return str(path), "class_path" in read_config(path)
-    if os.path.exists(value) or re.fullmatch(r"[^{]*[/*].*", value):
-        return json.dumps(section_for(value, overrides)), True
-    return value, False
-
-
-def _options(args: list[str]) -> Iterator[tuple[str, str | None]]:
-    words = iter(args)
-    for word in words:
-        option, equals, value = word.partition("=")
-        if option in ("--config", "-c", "--data", "--model"):
-            yield option, value if equals else next(words, None)
-        else:
-            yield word, None
-
-
 def _find_checkpoint(given: str | None, trainer: Trainer) -> str | None:
     if given != "last":
         if given and "://" not in given and not Path(given).exists():
             raise DataError(f'There is no checkpoint {given}. Give a path, or "last".')
+        if given and (inside := max(Path(given).glob("**/*.ckpt"), default=None)):
+            raise DataError(f'{given} is a folder. Give a checkpoint, such as {inside}, or "last".')
         return given
     folder = Path(
         getattr(trainer.checkpoint_callback, "dirpath", None)

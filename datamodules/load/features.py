@@ -54,3 +54,6 @@ class FeatureBuilder:
         if usual_text.prompt is not None:
             batch |= {"prompts": prompts} | ({} if rows.training else {"captions": captions})
         return batch
+
+    def meanings(self) -> dict[str, object]:
+        return {"latent scale and shift": self.latent_scaling}

@@ -81,3 +81,9 @@ class ImageBuilder:
         if source.has_labels:
             batch["labels"] = np.array([source.label(index) for index in rows.indices], np.int64)
         return batch
+
+    def meanings(self) -> dict[str, object]:
+        known: dict[str, object] = {"class folders": self.pixels.source.classes}
+        if self.tokenizer is not None:
+            known["tokenizer"] = self.tokenizer.tokenizer.get_vocab()
+        return known

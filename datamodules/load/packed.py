@@ -57,6 +57,11 @@ class PackedBuilder:
             batch["labels"] = source.labels[indices].astype(np.int64)
         return batch
 
+    def meanings(self) -> dict[str, object]:
+        encoders = self.source.store.manifest.encoders
+        known = {name: (own["digest"], own.get("scale")) for name, own in encoders.items()}
+        return {**known, "latent scale and shift": self.latent_scaling}
+
 
 def gather_texts(store: Store, ids: np.ndarray) -> dict[str, Any]:
     """The text keys for these rows of the store's prompts."""

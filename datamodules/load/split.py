@@ -21,6 +21,9 @@ class Builder(Protocol):
 
     def __call__(self, rows: Rows) -> dict[str, Any]: ...
 
+    def meanings(self) -> dict[str, object]:
+        """What is known of how its numbers came about. Sources in a mix must agree on that."""
+
 
 class Loaded(NamedTuple):
     batch: dict[str, Any]

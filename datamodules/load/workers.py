@@ -1,14 +1,14 @@
 """Runs a function over a sequence of tasks, ahead of the consumer and in order."""
 
 import gc
-import math
 import os
+import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,21 +18,6 @@ from datamodules.errors import DataError
 from datamodules.load import memory
 
 _INHERITED: list[object] = []
-
-
-def own_cores() -> frozenset[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return frozenset(os.sched_getaffinity(0))
-    return frozenset(range(os.cpu_count() or 1))
-
-
-def core_count() -> int:
-    """The cores that this process may use, within any container's quota."""
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(len(own_cores()), math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        return len(own_cores())
 
 
 @dataclass(eq=False)
@@ -106,7 +91,7 @@ class Workers:
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=self.count,
-            worker_init_fn=_freeze_heap,
+            worker_init_fn=_prepare_worker,
             persistent_workers=True,
             prefetch_factor=memory.PREFETCH,
             pin_memory=self.pin_to is not None,
@@ -140,9 +125,16 @@ class _Calls(Dataset):
             return error
 
 
-def _freeze_heap(worker: int) -> None:
-    """Or the first full collection would stall the worker, and copy the pages that it inherited."""
-    gc.freeze()
+def _prepare_worker(worker: int) -> None:
+    gc.freeze()  # or the first full collection would stall it, and copy the pages that it inherited
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
+    """After a SIGKILL, torch's worker would wait for ever to hand over its last batch."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
 
 
 def _unchanged(result: Any) -> Any:

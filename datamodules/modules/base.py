@@ -2,10 +2,11 @@
 
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, replace
 from functools import cached_property
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -15,8 +16,9 @@ from lightning.pytorch import LightningDataModule
 
 from datamodules.batch import ROLES
 from datamodules.errors import DataError, require
+from datamodules.load.cores import core_count
 from datamodules.load.split import Split
-from datamodules.load.workers import Workers, core_count
+from datamodules.load.workers import Workers
 from datamodules.modules import ranks
 from datamodules.modules.budget import Budget
 from datamodules.modules.loaders import EvalLoader, Feed, OwnProgress, StepLoader, TrainLoader
@@ -30,6 +32,14 @@ from datamodules.plan.steps import Step
 from t2i_tokenizers.pixels import normalize
 
 _MOST_PROCESSES, _MOST_THREADS = 16, 4
+_RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
+    "batch_size": (Integral, lambda n: n > 0, "a whole number above 0"),
+    "num_workers": (Integral, lambda n: n >= 0, "None, or 0 or more"),
+    "seed": (Integral, lambda n: True, "a whole number"),
+    "null_text_ratio": (Real, lambda share: 0 <= share <= 1, "from 0 to 1"),
+    "max_bad_fraction": (Real, lambda share: 0 <= share <= 1, "from 0 to 1"),
+    "val_fraction": (Real, lambda share: 0 <= share < 1, "from 0 to below 1"),
+}
 
 
 class Splits(NamedTuple):
@@ -65,15 +75,17 @@ class BaseDataModule(LightningDataModule):
     on_data_change: Literal["refuse", "restart"] = "refuse"
 
     _is_mix = False
+    _finds_val = False  # validation data comes with `root`, without having been asked for
 
     def __post_init__(self) -> None:
         super().__init__()
-        size, workers, change = self.batch_size, self.num_workers, self.on_data_change
-        require(size is None or size > 0, "batch_size", size, "above 0")
-        require(workers is None or workers >= 0, "num_workers", workers, "None, or 0 or more")
-        for name in ("null_text_ratio", "max_bad_fraction"):
-            require(0 <= getattr(self, name) <= 1, name, getattr(self, name), "from 0 to 1")
-        require(0 <= self.val_fraction < 1, "val_fraction", self.val_fraction, "from 0 to below 1")
+        for name, (kind, holds, wanted) in _RANGES.items():
+            value, default = getattr(self, name), getattr(type(self), name)
+            sound = default is None if value is None else isinstance(value, kind) and holds(value)
+            require(sound, name, value, wanted)
+            if isinstance(value, Integral):  # numpy's would not load with weights_only=True
+                setattr(self, name, int(value))
+        change = self.on_data_change
         require(change in ("refuse", "restart"), "on_data_change", change, '"refuse" or "restart"')
         self._own_progress, self._budget = OwnProgress(), Budget()
         self._cores, self._agreed = core_count(), False
@@ -146,10 +158,9 @@ class BaseDataModule(LightningDataModule):
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        progress = TrainerProgress.of(self.trainer)
-        if self.trainer and not progress:  # it has not trained
-            return {}
-        return self._run().save((progress or self._own_progress).reached())
+        if progress := TrainerProgress.of(self.trainer):  # of the data that it trained on
+            return progress.run().save(progress.reached())
+        return {} if self.trainer else self._run().save(self._own_progress.reached())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if not self._is_running():  # else TrainerProgress does it, with Lightning's counters
@@ -157,7 +168,7 @@ class BaseDataModule(LightningDataModule):
 
     @cached_property
     def _splits(self) -> Splits:
-        splits = select(*self._open(), self.exclude, self.val_fraction)
+        splits = select(*self._open(), self.exclude, self.val_fraction, self._finds_val)
         names = ("seed", "null_text_ratio", "max_bad_fraction")
         settings = {name: getattr(self, name) for name in names}
         return Splits(*({0: replace(split, **settings)} if split else {} for split in splits))

@@ -14,8 +14,8 @@ from datamodules.load.images import Pixels
 from datamodules.load.split import Split
 from datamodules.modules.base import BaseDataModule
 from datamodules.modules.options import with_options
-from datamodules.sources.discover import absolute
 from datamodules.sources.features import Text, read_empty_context, read_previews
+from datamodules.sources.find import absolute
 from datamodules.sources.jdb import JDBSource
 from datamodules.sources.mscoco import MSCOCOSource
 
@@ -103,16 +103,17 @@ class MSCOCOFeatureDataModule(_FeatureDataModule):
     With `val_fraction`, validation is held out of `train/`, or of `val/` if that is all there is.
     """
 
+    _finds_val = True
+
     def _open(self) -> tuple[Split | None, Split | None]:
         root, limits = absolute(self.root), Limits.parse(self.limits)
         train, val = (root / name if (root / name).is_dir() else None for name in ("train", "val"))
         if not train and not val:
             raise DataError(f"{root} has neither train/ nor val/. Name the folder that holds them.")
-        if self.val_fraction:
-            train, val = train or val, None
+        trains_on_val = bool(self.val_fraction) and not train
         return (
             self._split(MSCOCOSource(train, limits)) if train else None,
-            self._split(MSCOCOSource(val, limits), trains=False) if val else None,
+            self._split(MSCOCOSource(val, limits), trains=trains_on_val) if val else None,
         )
 
 

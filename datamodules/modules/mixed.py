@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from functools import cached_property
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -16,6 +17,14 @@ from datamodules.modules.options import with_options
 from datamodules.plan.schedules import MixedSchedule, Schedule
 
 _PASSED_ON = ("null_text_ratio", "val_fraction", "max_bad_fraction", "exclude")
+
+
+def _from_sources(name: str) -> property:
+    def find(mix: "MixedDataModule") -> Any:
+        values = [getattr(source, name, None) for source in mix._sources]
+        return next((v for v in values if torch.is_tensor(v) or v), values[0])
+
+    return property(find)
 
 
 @with_options
@@ -35,8 +44,20 @@ class MixedDataModule(BaseDataModule):
     weights: Sequence[float]
     _: KW_ONLY
     batch_size: int | None = None  # type: ignore[assignment]
+    null_text_ratio: float | None = None  # type: ignore[assignment]
+    val_fraction: float | None = None  # type: ignore[assignment]
+    max_bad_fraction: float | None = None  # type: ignore[assignment]
 
     _is_mix = True
+
+    # Each is that of the first source that has it, or None.
+    latent_shape = _from_sources("latent_shape")
+    latent_scale = _from_sources("latent_scale")
+    vocab_size = _from_sources("vocab_size")
+    empty_context = _from_sources("empty_context")
+    preview_prompts = _from_sources("preview_prompts")
+    preview_contexts = _from_sources("preview_contexts")
+    prompt_tokenizer = _from_sources("prompt_tokenizer")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,23 +74,10 @@ class MixedDataModule(BaseDataModule):
             require(len(sizes) == 1, "batch_size", None, f"set, since the sources' are {sizes}")
             self.batch_size = sizes.pop()
 
-    @property
-    def latent_shape(self) -> tuple[int, ...] | None:
-        """The first source's."""
-        return getattr(self._sources[0], "latent_shape", None)
-
-    @property
-    def vocab_size(self) -> int | None:
-        """The first source's."""
-        return getattr(self._sources[0], "vocab_size", None)
-
     @cached_property
     def _sources(self) -> list[BaseDataModule]:
         """Copies, with the mix's settings."""
-        settings = {name: getattr(self, name) for name in _PASSED_ON}
-        settings = {
-            k: value for k, value in settings.items() if value != getattr(BaseDataModule, k)
-        }
+        settings = {n: value for n in _PASSED_ON if (value := getattr(self, n)) is not None}
         copies = [copy.copy(source) for source in self.sources]
         for source in copies:
             vars(source).pop("_splits", None)
@@ -84,25 +92,7 @@ class MixedDataModule(BaseDataModule):
             splits.train[number] = source._splits.train[0]
             if source._splits.val:
                 splits.val[number] = source._splits.val[0]
-        forms = [_form(split) for split in splits.train.values()]
-        for number, form in enumerate(forms):
-            if form != forms[0]:
-                only = [
-                    ", ".join(sorted(a - b)) or "nothing"
-                    for a, b in ((forms[0], form), (form, forms[0]))
-                ]
-                raise DataError(
-                    f"The sources' batch keys do not agree: only source 0 has {only[0]}, and only "
-                    f"source {number} has {only[1]}. Give them the same kind of data and the same "
-                    "tokenizer, or pack them with the same encoders."
-                )
-        builders = [split.build for split in splits.train.values()]
-        tokenizers = filter(None, (getattr(builder, "tokenizer", None) for builder in builders))
-        if len({frozenset(each.tokenizer.get_vocab().items()) for each in tokenizers}) > 1:
-            raise DataError("The sources' ids mean different things. Give them the same tokenizer.")
-        scalings = {getattr(builder, "latent_scaling", None) for builder in builders}
-        if len(scalings) > 1 and any(key.startswith("latents") for key in forms[0]):
-            raise DataError(f"The sources' latents differ in (scale, shift): {scalings}. Set one.")
+        _check_agreement(list(splits.train.values()))
         return splits
 
     @cached_property
@@ -113,6 +103,27 @@ class MixedDataModule(BaseDataModule):
     def _schedule(self) -> Schedule:
         pools = [split.pool for split in self._splits.train.values()]
         return MixedSchedule(pools, self.seed, self.weights)
+
+
+def _check_agreement(splits: list[Split]) -> None:
+    forms, meanings = list(map(_form, splits)), [split.build.meanings() for split in splits]
+    for one, other in combinations(range(len(splits)), 2):
+        if forms[one] != forms[other]:
+            first, second = (
+                ", ".join(sorted(forms[a] - forms[b])) or "nothing"
+                for a, b in ((one, other), (other, one))
+            )
+            raise DataError(
+                f"The sources' batch keys do not agree: only source {one} has {first}, and only "
+                f"source {other} has {second}. Give them the same kind of data and the same "
+                "tokenizer, or pack them with the same encoders."
+            )
+        for name, value in meanings[one].items():
+            if meanings[other].get(name, value) != value:
+                raise DataError(
+                    f"The numbers of sources {one} and {other} mean different things. Give them "
+                    f"the same {name}."
+                )
 
 
 def _form(split: Split) -> set[str]:

@@ -14,7 +14,7 @@ from datamodules.load.split import Split
 from datamodules.modules.base import BaseDataModule
 from datamodules.modules.options import with_options
 from datamodules.plan.pool import Batching, Pool
-from datamodules.sources.discover import absolute
+from datamodules.sources.find import absolute
 from datamodules.store.reader import Store, StoredSplit
 
 
@@ -32,6 +32,8 @@ class PackedDataModule(BaseDataModule):
     _: KW_ONLY
     pixels_per_batch: int | None = None
     hflip: float | None = None
+
+    _finds_val = True
 
     @property
     def latent_scale(self) -> float:
@@ -94,8 +96,6 @@ class PackedDataModule(BaseDataModule):
             source = StoredSplit(store, name)
             pool = Pool(source.records, source.bucket_of, store.buckets, fixed_grids=True)
             splits[name] = Split(source, pool, PackedBuilder(source, hflip))
-        if self.val_fraction:
-            return splits.get("train") or splits["val"], None
         return splits.get("train"), splits.get("val")
 
     def _batching(self, world_size: int) -> Batching:

@@ -41,7 +41,9 @@ def fingerprint(splits: Sequence[Split]) -> dict[str, Any]:
     pools = [split.pool for split in splits]
     columns = {
         "records": [str(len(pool.records)) for pool in pools],
-        "data": [digest(s.source.digest.encode(), s.pool.records.data) for s in splits],
+        "files and captions": [
+            digest(s.source.digest.encode(), s.pool.records.data) for s in splits
+        ],
         "buckets": [" ".join(f"{h}x{w}" for h, w in p.buckets.sizes if h) for p in pools],
         "bucket of each record": [digest(p.bucket_of[p.records].data) for p in pools],
     }
@@ -91,7 +93,8 @@ class Run:
             raise DataError(
                 f"The data, buckets or seed have changed since the checkpoint:\n{found}\nUndo "
                 'that, or pass on_data_change="restart" (--data.on_data_change restart) to keep '
-                "the weights and start the data afresh."
+                "the weights and start the data afresh. If the checkpoint is of another run, give "
+                "this one a folder of its own."
             )
         if self.schedule.same_steps(batching, self.batching):
             return position

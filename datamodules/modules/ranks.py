@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from datamodules.errors import DataError
-from datamodules.load.workers import core_count, own_cores
+from datamodules.load.cores import core_count, own_cores
 
 
 def is_distributed() -> bool:

@@ -18,7 +18,13 @@ def select(
     val: Split | None,
     exclude: str | Path | Sequence[str | Path] | None,
     val_fraction: float,
+    val_was_found: bool,
 ) -> tuple[Split | None, Split | None]:
+    """For validation, data that was named comes first, then `val_fraction`, then data found."""
+    if val_fraction and val and val_was_found:
+        if train and ranks.is_first():
+            log.warning(f"{val.source.name} is not used, since val_fraction is set.")
+        train, val = train or val, None
     splits = [split for split in (train, val) if split]
     for source in (split.source for split in splits):
         reasons = ", ".join(f"{count} {why}" for why, count in source.left_out.items() if count)

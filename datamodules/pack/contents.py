@@ -80,6 +80,13 @@ class Contents(ABC):
         return (False, True) if self.hflip else (False,)
 
     @property
+    def latent_scaling(self) -> tuple[float, float]:
+        """(scale, shift)."""
+        if vae := self.encoders.vae:
+            return vae.config.scaling_factor, vae.config.shift_factor or 0.0
+        return self.latent_scale, 0.0
+
+    @property
     def preprocessing(self) -> dict[str, Any]:
         buckets, settings = self.first.pool.buckets, self.encoders.settings
         return {

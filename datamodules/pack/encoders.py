@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from datamodules.errors import DataError, gist, require
+from datamodules.errors import DataError, require
+from t2i_tokenizers.errors import why_not_loaded
 from t2i_tokenizers.lazy import import_diffusers
 from t2i_tokenizers.pixels import normalize
 from t2i_tokenizers.pretrained import load_pretrained
@@ -160,8 +161,8 @@ def _load_text_model(name: str) -> Any:
         )
     except (OSError, ValueError) as error:
         raise DataError(
-            f'Cannot load the text encoder "{name}": {gist(error)}. Give a hub name, or a folder '
-            "written by save_pretrained."
+            f'Cannot load the text encoder "{name}": {why_not_loaded(name, error)}. Give a hub '
+            "name, or a folder written by save_pretrained."
         ) from error
     wanted = f"of the CLIP or T5 families ({', '.join(_TEXT_MODELS)})"
     require(config.model_type in _TEXT_MODELS, "The text encoder", config.model_type, wanted)

@@ -36,7 +36,6 @@ class Indexer:
         )
         prompts = self.writer.add_table(PROMPTS, rows)
         names = [prompts, *(split["index"] for split in splits.values()), *self.shards]
-        vae = contents.encoders.vae
         return Manifest(
             splits=splits,
             prompts=prompts,
@@ -45,8 +44,8 @@ class Indexer:
             roles=list(contents.roles),
             empty_prompt=extra_ids[0] if contents.empty else None,
             preview_prompts=extra_ids[bool(contents.empty) :],
-            latent_scale=vae.config.scaling_factor if vae else contents.latent_scale,
-            latent_shift=(vae.config.shift_factor if vae else None) or 0.0,
+            latent_scale=contents.latent_scaling[0],
+            latent_shift=contents.latent_scaling[1],
             encoders=contents.encoders.record,
             preprocessing=contents.preprocessing,
             recipe=recipe,

@@ -93,6 +93,8 @@ def _fill(
     threads = min(data._cores, 8) if data.num_workers is None else data.num_workers
     if getattr(data, "crop", None) == "random" and not quiet:
         log.warning('A store holds one crop of each image, so crop="random" is packed centred.')
+    if data.null_text_ratio and not quiet:
+        log.info(f"null_text_ratio={data.null_text_ratio} is not stored: set it for the store too.")
     team.post("stock", stock(writer, team.share(writer.files("shards")), quiet))
     team.post("survey", survey(contents, team.share(survey_tasks(contents)), threads, quiet))
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 
 import datamodules
+from datamodules.config_files import data_section
 from datamodules.errors import DataError, gist
-from datamodules.load.workers import core_count
+from datamodules.load.cores import core_count
 from datamodules.pack.contents import EXTRAS
 from datamodules.pack.encoders import Encoders, Settings
 from datamodules.pack.kinds import contents_of
@@ -52,21 +52,28 @@ def stale(store: Store, data: Any = None) -> Iterator[str]:
         with contextlib.chdir(folder if folder.is_dir() else "."):
             encoders = Encoders(Settings(**recipe["settings"]), torch.device("cpu"))
             contents = contents_of(data or _source(recipe.get("source")), encoders)
+            extras = contents.survey(EXTRAS, 0)["texts"]
     except (KeyError, TypeError) as error:
         raise DataError(f"Its recipe is damaged ({gist(error)}).") from error
     for name, now in encoders.record.items():
         if now["digest"] != manifest.encoders[name]["digest"]:
             yield f"The weights of the {name} {now['name']} have changed."
-    for name, value in json.loads(json.dumps(contents.preprocessing)).items():
-        if value != (then := manifest.preprocessing[name]):
+    scaling = "the latent scale and shift"
+    before = manifest.preprocessing | {scaling: [manifest.latent_scale, manifest.latent_shift]}
+    settings = contents.preprocessing | {scaling: contents.latent_scaling}
+    for name, value in json.loads(json.dumps(settings)).items():
+        if value != (then := before[name]):
             yield f"It was packed with other settings: {name} was {then}, and is now {value}."
+    ids = [n for n in (manifest.empty_prompt, *manifest.preview_prompts) if n is not None]
+    if extras != list(map(store.text_key, ids)):
+        yield "The empty prompt or the preview prompts have changed."
     stored = {name: StoredSplit(store, name).content_hashes() for name in manifest.splits}
     for row in survey(contents, survey_tasks(contents), core_count(), quiet=False):
         if row["split"] != EXTRAS:
             then = stored.get(row["split"], {}).pop(row["index"], None)
             if then != row.get("hash"):
                 where = contents.splits[row["split"]].source.describe(row["index"])
-                change = "has changed since it was packed" if then else "is not in the store"
+                change = "it or its caption has changed" if then else "it is not in the store"
                 yield f"{where}: {change}."
     for name, gone in stored.items():
         if gone:
@@ -88,7 +95,6 @@ def _source(source: dict[str, Any] | None) -> Any:
 
 def _arguments_in(config: Path) -> dict[str, Any]:
     try:
-        content: Any = yaml.safe_load(config.read_bytes()) if config.is_file() else {}
-        return dict(content.get("data", content)["init_args"])
-    except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError):
+        return dict(data_section(config)["init_args"]) if config.is_file() else {}
+    except (DataError, KeyError, TypeError, ValueError):
         return {}

@@ -88,7 +88,7 @@ def _parse_set(spec: Any) -> list[Size]:
     if isinstance(spec, str):
         if spec not in _PRESETS:
             hint = nearest(spec, _PRESETS) or ", ".join(_PRESETS)
-            raise DataError(f'There is no bucket preset "{spec}". Try {hint}.')
+            raise DataError(f'There is no bucket preset "{spec}". Try {hint}, or [[H, W], ...].')
         return _PRESETS[spec]
     if isinstance(spec, Mapping):
         return _generate(spec)

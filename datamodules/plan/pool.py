@@ -120,11 +120,17 @@ class Pool:
         """Steps for each bucket. They depend on the counts alone, so no epoch is longer."""
         sizes = batching.global_sizes(self.buckets)
         quotas, spare = np.zeros(len(counts), np.int64), np.zeros(len(counts))
+        # The smallest set has none to pass its records to. So that they are not missed in every
+        # epoch, the others leave it enough for a step, unless that is most of the data.
+        smallest = self.buckets.ranges[-1]
+        reserve = sizes[smallest].max() * counts[smallest].any()
+        reserve *= counts.sum() >= 2 * reserve
         for own in self.buckets.ranges:
             span = slice(own.start, own.stop)
             expected = counts[span] + np.bincount(self._moved(own), spare, len(counts))[span]
             total = round(expected.sum())
-            quotas[span] = _apportion(expected, total, sizes[span])
+            room = min(total, counts.sum() - quotas @ sizes - reserve * (own != smallest))
+            quotas[span] = _apportion(expected * (room / max(total, 1)), room, sizes[span])
             spare[:] = 0
             spare[span] = expected * (1 - quotas[span] @ sizes[span] / max(total, 1))
         return quotas

@@ -113,20 +113,25 @@ class MixedSchedule(Schedule):
         pool, size = self.pools[source], batching.batch_size * batching.world_size
         count = len(pool.records)
 
-        def shuffled(number: int) -> np.ndarray:
-            return pool.records[permutation(key_of(self.seed, "pass", source, number), count)]
+        def cut(number: int) -> tuple[np.ndarray, np.ndarray]:
+            """A pass's shuffle, and apart from it, its tail, which shares a step with the next."""
+            # Below two batches, only a shuffle that stays the same keeps a step free of repeats.
+            key = key_of(self.seed, "pass", source, number * (count >= 2 * size))
+            order = pool.records[permutation(key, count)]
+            end = count - (number + 1) * count % size
+            return order[:end], order[end:]
 
-        passes = range(start * size // count, (stop - 1) * size // count + 1)
-        parts, following = [], shuffled(passes[0])
+        passes = range(start * size // count, (stop * size - 1) // count + 1)
+        parts, tail = [], cut(passes[0] - 1)[1]
         for number in passes:
-            order, following = following, shuffled(number + 1)
-            head, tail = -number * count % size, (number + 1) * count % size
+            order, own_tail = cut(number)
+            head = np.flatnonzero(~np.isin(order[:size], tail))[: -len(tail) % size]
             key = key_of(self.seed, "order", source, number)
-            parts.append(pool.deal(order[head : count - tail], batching, key).marked(epoch=number))
-            if tail:
-                span = np.concatenate([order[count - tail :], following[: size - tail]])
-                parts.append(pool.deal(span, batching, key).marked(epoch=number))
-        first = -(-passes[0] * count // size)
+            # The spanning step has draws of its own, since both passes' hold some of its records.
+            for n, records in enumerate((np.append(tail, order[head]), np.delete(order, head))):
+                parts.append(pool.deal(records, batching, key).marked(epoch=2 * number + n))
+            tail = own_tail
+        first = passes[0] * count // size
         return join(parts)[start - first : stop - first]
 
 

@@ -23,7 +23,7 @@ class Step:
     size: Size | None
     bucket: int
     source: int  # in a mix, the source's position
-    epoch: int  # keys the random draws; in a mix, it counts the source's own passes
+    epoch: int  # keys the random draws; in a mix, it follows the source's own passes
 
 
 @dataclass(frozen=True, eq=False)

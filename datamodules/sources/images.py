@@ -45,8 +45,12 @@ class ImageSource:
 
     @property
     def left_out(self) -> Counter[str]:
-        absent = Counter({"whose image is absent": int(np.count_nonzero(~self.usable()))})
-        return sum((part.facts.left_out for part in self.parts), absent)
+        files = Counter(ranking for part in self.parts for ranking in part.facts.rankings)
+        own = {
+            "whose image is absent": int(np.count_nonzero(~self.usable())),
+            "rankings in part, as pairs do not span files": sum(n > 1 for n in files.values()),
+        }
+        return sum((part.facts.left_out for part in self.parts), Counter(own))
 
     def picture(self, index: int, slot: int) -> Picture:
         part, row = self._locate(index)

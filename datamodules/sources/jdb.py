@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 from datamodules.errors import DataError
 from datamodules.limits import Limits
 from datamodules.sources.cache import cached, stamp
-from datamodules.sources.discover import index_file, walk
+from datamodules.sources.discover import index_file
 from datamodules.sources.features import FeatureSource, Text, as_moments, as_text, pick
+from datamodules.sources.find import walk
 from datamodules.sources.images import ImageSource
 from datamodules.sources.npy import read_npy
 from datamodules.sources.part import folders_of
@@ -96,6 +97,9 @@ class JDBSource(FeatureSource):
         nested = pc.replace_substring_regex(images, _EXTENSION, ".npy", max_replacements=1)
         flat = pc.replace_substring_regex(nested, _FOLDER, "", max_replacements=1)
         is_nested, is_flat = pc.is_in(nested, present), pc.is_in(flat, present)
+        if pc.any(pc.and_(is_nested, pc.not_equal(nested, flat))).as_py():
+            # The set keeps sub-folders, so 1.npy is the file of 1.jpg, and not of a/1.jpg.
+            is_flat = pc.and_not(is_flat, pc.is_in(flat, nested.combine_chunks()))
         files = pa.table({"file": pc.if_else(is_nested, nested, flat), "image": images})
         users = files.filter(pc.or_(is_nested, is_flat)).group_by("file")
         users = users.aggregate([("image", "min"), ("image", "max")])

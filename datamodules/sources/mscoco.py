@@ -43,7 +43,8 @@ class MSCOCOSource(FeatureSource):
         self._starts = np.append(np.searchsorted(captions[:, 0], self._ids), len(captions))
         moments, text = self.example
         self.layout = f"MSCOCO features ({'U-ViT' if text.prompt is None else 'CrossFlow'})"
-        self.digest = hashlib.sha256(captions.tobytes() + moments.tobytes()).hexdigest()
+        known = (captions, moments, text.arrays["text_embeds"])  # reading all would take an epoch
+        self.digest = hashlib.sha256(b"".join(array.tobytes() for array in known)).hexdigest()
 
     def __len__(self) -> int:
         return len(self._ids)

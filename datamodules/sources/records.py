@@ -53,6 +53,7 @@ class Facts:
     folders: list[str] = field(default_factory=lambda: ["", "imgs", "images"])  # of the images
     partial: bool = False  # absent images are normal, and are left out
     classes: list[str] = field(default_factory=list)  # what labels count
+    rankings: list[int] = field(default_factory=list)  # hashes of those with a row for each image
     repeats: int = 0  # records that are copies of another
     left_out: Counter[str] = field(default_factory=Counter)
 

@@ -55,20 +55,23 @@ class Store:
     def prompts(self, ids: np.ndarray) -> list[Any]:
         return self._prompts.take(ids).to_pylist()
 
+    def text_key(self, prompt: int) -> str:
+        shard, row = self.prompt_places[prompt]
+        return self._map(shard, keys=True)[KEYS][row].tobytes().hex()
+
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         if not is_intact(self.root / name):
             raise DamagedStore.at(self.root / name)
         with pq.ParquetFile(self.root / name) as file:
             return file.read(columns, use_threads=False)
 
-    def _map(self, shard: int) -> dict[str, np.ndarray]:
+    def _map(self, shard: int, keys: bool = False) -> dict[str, np.ndarray]:
         name = self.manifest.shards[shard]
         try:
             arrays = map_shard(self.root / name)
-            del arrays[KEYS]
+            return {key: array for key, array in arrays.items() if (key == KEYS) == keys}
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedStore.at(self.root / name) from error
-        return arrays
 
 
 class StoredSplit:

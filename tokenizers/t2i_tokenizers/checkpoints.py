@@ -8,6 +8,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from torch._utils import IMPORT_MAPPING, NAME_MAPPING
 
 from t2i_tokenizers.errors import DataError, gist
 
@@ -62,5 +63,8 @@ def _legacy_globals(path: Path) -> list[str]:
         for _ in range(4):
             for opcode, argument, _ in pickletools.genops(file):
                 if opcode.name == "GLOBAL":
-                    names.add(str(argument).replace("__builtin__", "builtins").replace(" ", "."))
+                    module, name = str(argument).split(" ")
+                    # Python 2's names, which protocol 2 writes, as torch renames them.
+                    renamed = (IMPORT_MAPPING.get(module, module), name)
+                    names.add(".".join(NAME_MAPPING.get((module, name), renamed)))
     return sorted(names)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from t2i_tokenizers.errors import DataError, gist
+from t2i_tokenizers.errors import DataError, why_not_loaded
 
 
 def load_pretrained(kind: Any, name: str, subfolders: Sequence[str] = ("",), **options: Any) -> Any:
@@ -24,6 +24,6 @@ def load_pretrained(kind: Any, name: str, subfolders: Sequence[str] = ("",), **o
             )
         return model.float().eval().requires_grad_(False)
     raise DataError(
-        f'Cannot load "{name}" as {kind.__name__}: {gist(errors[0])}. '
+        f'Cannot load "{name}" as {kind.__name__}: {why_not_loaded(name, errors[0])}. '
         "Give a hub name, or a folder written by save_pretrained."
     ) from errors[0]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from t2i_tokenizers.errors import DataError, gist
+from t2i_tokenizers.errors import DataError, why_not_loaded
 
 # Only scripts that put spaces between words count: in Chinese, a mark between letters is a quote.
 _LETTER = "[0-9A-Za-z\u00c0-\u052f]"
@@ -120,6 +120,6 @@ def _load(name: str) -> Any:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise DataError(
-            f'Cannot load the tokenizer "{name}": {gist(error)}. Give a hub name, a folder written '
-            'by save_pretrained, or "byt5".'
+            f'Cannot load the tokenizer "{name}": {why_not_loaded(name, error)}. Give a hub name, '
+            'a folder written by save_pretrained, or "byt5".'
         ) from error

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -71,8 +72,8 @@ class VQGAN(nn.Module):
     def encode(self, images: torch.Tensor, *, precision: Precision = "32") -> torch.Tensor:
         """uint8, or float in [-1, 1], (B,3,H,W) to int64 (B,H/downsample,W/downsample).
 
-        `precision` is the encoder's alone. Any outer autocast is ignored, and the codebook is
-        searched in float32.
+        `precision` is the encoder's alone. Any outer autocast or TF32 setting is ignored, and the
+        codebook is searched in float32.
         """
         step, shape = self.downsample, tuple(images.shape)
         if len(shape) != 4 or shape[1] != 3 or shape[2] % step or shape[3] % step:
@@ -88,9 +89,9 @@ class VQGAN(nn.Module):
         pixels = normalize(images) if images.dtype == torch.uint8 else images
         pixels = pixels.to(codebook.dtype).contiguous(memory_format=torch.channels_last)
         device, reduced = codebook.device.type, precision != "32"
-        with torch.autocast(device, DTYPES[precision] if reduced else None, enabled=reduced):
-            features = self.codec.features(pixels)
-        with torch.autocast(device, enabled=False):
+        with _true_float32(), torch.autocast(device, enabled=False):
+            with torch.autocast(device, DTYPES[precision] if reduced else None, enabled=reduced):
+                features = self.codec.features(pixels)
             return self.codec.tokens(features)
 
     @torch.no_grad()
@@ -113,6 +114,26 @@ class VQGAN(nn.Module):
         with torch.autocast(codebook.device.type, enabled=False):
             pixels = self.codec.pixels(codebook[tokens].permute(0, 3, 1, 2))
         return pixels.clamp(-1, 1).add(1).div(2).contiguous()
+
+
+@contextmanager
+def _true_float32() -> Iterator[None]:
+    """cuDNN rounds float32 to TF32 by default, and `set_float32_matmul_precision` goes further."""
+    backends: Any = torch.backends
+    kinds = (
+        backends.cudnn.conv,
+        backends.cuda.matmul,
+        backends.mkldnn.conv,
+        backends.mkldnn.matmul,
+    )
+    before = [kind.fp32_precision for kind in kinds]
+    try:
+        for kind in kinds:
+            kind.fp32_precision = "ieee"
+        yield
+    finally:
+        for kind, precision in zip(kinds, before, strict=True):
+            kind.fp32_precision = precision
 
 
 def _is_diffusers(path: Path) -> bool:

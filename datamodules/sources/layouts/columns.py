@@ -122,8 +122,13 @@ def _only_other_text(row: Mapping[str, Any], matched: dict[str, str]) -> list[st
     if not plain(matched.get("img_path")).endswith("filename"):
         return []
     others = [name for name in row if _field_of(name) is None and plain(name) not in ("", "id")]
-    texts = (name for name in others if isinstance(row[name], str | list))
-    return [name for name in texts if not re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", str(row[name]))]
+    cells = {name: str(row[name]) for name in others if isinstance(row[name], str | list | None)}
+    # One row cannot show what a column holds: "5.31" is a score, but "1984" may be a caption.
+    possible = [name for name, cell in cells.items() if not re.fullmatch(r"-?\d+\.\d+", cell)]
+    if named := [name for name in possible if re.search("caption|prompt|text", plain(name))]:
+        return named
+    is_count = len(possible) == 1 and re.fullmatch(r"-?(0|[1-9]\d*)", cells[possible[0]])
+    return [] if is_count else possible
 
 
 def _listed(names: Any) -> str:

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from datamodules.errors import DataError
+from datamodules.sources.find import is_held_out, is_manifest
 from datamodules.sources.headers import SUFFIXES
 from datamodules.sources.index import Records
 from datamodules.sources.layouts.text import decode
@@ -12,6 +13,8 @@ from datamodules.sources.records import Reading, Record, Ref
 
 # No leading zero and at most three digits: 001_cat is a class, and 2024_trip a date.
 _REPEATS = re.compile(r"([1-9]\d{0,2})_(.+)")
+_SIDECARS = (".txt", ".caption")  # as in kohya, .caption wins
+_NO_CLASSES = {"image", "images", "img", "imgs", "data", "photos", "pictures"}
 
 
 def read(root: Path, files: list[str], reading: Reading) -> Records:
@@ -22,7 +25,7 @@ def read(root: Path, files: list[str], reading: Reading) -> Records:
             f"{root} holds no images, manifest, Parquet files or tar shards. Check the path."
         )
     sidecars: dict[str, str] = {}
-    for suffix in (".txt", ".caption"):  # as in kohya, .caption wins
+    for suffix in _SIDECARS:
         sidecars |= {_stem(name): name for name in files if name.lower().endswith(suffix)}
     captions = {name: sidecars.get(_stem(name)) or sidecars.get(name) for name in images}
     groups = {name.partition("/")[0] if "/" in name else root.name for name in images}
@@ -33,7 +36,29 @@ def read(root: Path, files: list[str], reading: Reading) -> Records:
             f"{root}: found images but no captions. Put {_stem(loose[0])}.txt beside {loose[0]}, "
             "add a metadata.csv with file_name and text, or move each image into a class folder."
         )
+    if doubt := _why_not_classes(root, files, images, reading):
+        raise DataError(
+            f"{root} is not read as class folders, since {doubt}. Name the manifest itself, put "
+            "each caption file beside its image, or name the folder that holds only the classes."
+        )
     return _classes(images, reading)
+
+
+def _why_not_classes(root: Path, files: list[str], images: list[str], reading: Reading) -> str:
+    """Any folders of images could pass for classes, whose names would then replace the captions."""
+    folders = sorted({name.partition("/")[0] for name in images})
+    stems = {_stem(os.path.basename(name)) for name in images}
+    others = [name for name in files if not name.lower().endswith(SUFFIXES)]
+    for name in others:
+        if name.lower().endswith(_SIDECARS) and _stem(os.path.basename(name)) in stems:
+            return f"{name} seems to be a caption"
+    for name in sorted(others, key=lambda each: each.count("/"))[:200]:
+        if is_manifest(root / name, reading.options):
+            return f"{name} seems to be a manifest"
+    for name in folders:
+        if is_held_out(name) or (len(folders) == 1 and name.lower() in _NO_CLASSES):
+            return f'"{name}" is hardly the name of a class'
+    return "columns= is for a manifest" if reading.options.columns else ""
 
 
 def _is_kohya(root: Path, groups: set[str]) -> bool:

@@ -6,6 +6,7 @@ from itertools import combinations
 from typing import Any
 
 from datamodules.errors import DataError
+from datamodules.plan.draws import key_of
 from datamodules.sources.layouts.columns import SHAPES, choose_shape, match_columns
 from datamodules.sources.records import UNKNOWN, Reading, Record, Ref
 
@@ -65,7 +66,8 @@ class RowReader:
         return []
 
     def finish(self) -> Iterator[Record]:
-        for candidates in self._rankings.values():
+        for group, candidates in self._rankings.items():
+            self.reading.facts.rankings.append(key_of(*group))
             yield from self._ranked(candidates)
 
     def _labelled(self, cells: "_Cells") -> list[Record]:
