@@ -10,18 +10,20 @@ from importlib.metadata import version
 from pathlib import Path
 
 SECTIONS = ("images", "pairs", "formats", "trainer", "features", "vqgan", "scale")
+ON_REQUEST = ("pack",)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("--photos", type=Path, required=True, help="JPEG photos of about 1024 px")
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
+    parser.add_argument("sections", nargs="*", help=f"default: {', '.join(SECTIONS)}")
     options = parser.parse_args()
     photos = sorted(
         p.resolve() for p in options.photos.glob("*") if p.suffix.lower() in (".jpg", ".jpeg")
     )
-    if not photos or set(options.sections) - set(SECTIONS):
-        parser.error(f"--photos must hold JPEG files, and sections be among {', '.join(SECTIONS)}")
+    known = (*SECTIONS, *ON_REQUEST)
+    if not photos or set(options.sections) - set(known):
+        parser.error(f"--photos must hold JPEG files, and sections be among {', '.join(known)}")
 
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -34,7 +36,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["T2I_CACHE_DIR"] = os.path.join(folder, "cache")
             import_module(f"benchmarks.{name}").run(photos[:64], Path(folder))
-    print(f"\n{time.perf_counter() - began:.0f} seconds in all")
+        print(f"\n{time.perf_counter() - began:.0f} seconds so far", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Packed features, and JourneyDB's .npy files read in place."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ from PIL import Image
 
 from benchmarks import peers
 from benchmarks.images import write_manifest
-from benchmarks.measure import OURS, by_default, compare, with_workers
+from benchmarks.measure import OURS, Contender, by_default, compare, with_workers
 from benchmarks.trainer import compare_workers
 from datamodules import JDBFeatureDataModule, PackedDataModule
 from datamodules.commands import main
+from datamodules.load.cores import core_count
+from datamodules.store.shards import map_shard
 
 RECORDS, BATCH = 4096, 64
 draw = np.random.default_rng(0)
@@ -66,7 +69,7 @@ def packed(folder: Path) -> None:
         PackedDataModule(folder / "store", batch_size=BATCH),
     )
     contenders = {
-        OURS: by_default(data, passes=3),
+        OURS: by_default(data, passes=4),
         "np.load for each sample": with_workers(
             lambda n: peers.loader(files, n, BATCH, shuffle=True), from_zero=True
         ),
@@ -76,9 +79,28 @@ def packed(folder: Path) -> None:
             ),
             from_zero=True,
         ),
+        "copying alone": copying_alone(folder / "store"),
     }
     compare("Packed (8,32,32) moments with (77,768) embeddings, shuffled: samples", contenders)
     compare_workers("Packed", data, {"threads": False, "processes": True}, [(0.015, 0.005)])
+
+
+def copying_alone(store: Path) -> Contender:
+    """The limit: shuffled rows of the same shards into buffers that exist, on all cores."""
+    shards = [map_shard(path) for path in (store / "shards").iterdir()]
+    keys = ("latent_moments", "text_embeds")
+    rows = [[row for shard in shards for row in shard.get(key, ())] for key in keys]
+    cores, threads = range(core_count()), ThreadPoolExecutor(core_count())
+    buffers = [[np.concatenate(own[:BATCH]) for own in rows] for _ in cores]
+
+    def copy(core: int) -> int:
+        order = np.random.default_rng(core).permutation(RECORDS).reshape(-1, BATCH)
+        for batch in order.tolist():
+            for own, out in zip(rows, buffers[core], strict=True):
+                np.concatenate([own[n] for n in batch], out=out)
+        return RECORDS
+
+    return {"all cores": lambda: lambda: sum(sum(threads.map(copy, cores)) for _ in range(2))}
 
 
 def in_place(photos: list[Path], root: Path) -> None:

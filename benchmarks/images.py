@@ -44,17 +44,17 @@ def worst_psnr(data: Any, samples: peers.Samples) -> float:
     images = (image for batch in data.train_dataloader() for image in batch["images"])
     errors = (
         ((peers.plain_recipe(Image.open(path), size) + 1) * 127.5 - image).square().mean()
-        for image, (path, size) in zip(images, samples[:96], strict=False)
+        for image, (path, size) in zip(images, samples[:64], strict=False)
     )
     return float(10 * torch.log10(255**2 / max(errors)))
 
 
 def run(photos: list[Path], folder: Path) -> None:
-    for buckets, count, rounds in (("mar_256", 256, 5), ("mar_512", 320, 5), ("mar_1024", 128, 3)):
+    for buckets, count, rounds in (("mar_256", 256, 5), ("mar_512", 256, 5), ("mar_1024", 128, 3)):
         data, samples = ours(photos, count, folder, buckets=buckets)
         psnr = worst_psnr(data, samples)
         contenders = {
-            OURS: by_default(data),
+            OURS: by_default(data, passes=2),
             "the plain recipe": with_workers(peers.plain(samples)),
             "Hugging Face datasets": with_workers(
                 peers.hugging_face(samples, folder / f"hf-{buckets}")

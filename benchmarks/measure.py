@@ -1,6 +1,7 @@
 """Contenders take turns within one run, each at its best worker count."""
 
 import gc
+import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from statistics import median
@@ -57,9 +58,10 @@ def compare(
         tidy()
         gc.collect()
     rates: dict[str, list[float]] = {name: [] for name in best}
-    for _ in range(rounds):
-        for name, (_, work) in best.items():
-            rates[name].append(rate(work))
+    os.sync()  # or writing out the peers' copies of the data would slow the first rounds
+    for number in range(rounds):
+        for name in list(best)[:: -1 if number % 2 else 1]:
+            rates[name].append(rate(best[name][1]))
             tidy()
     print(f"\n{title}")
     first = next(iter(rates.values()))

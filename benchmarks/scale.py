@@ -22,29 +22,12 @@ from datamodules.plan.buckets import Buckets
 from datamodules.plan.pool import Batching, Pool
 from datamodules.plan.schedules import SingleSchedule
 
-WORDS = [
-    "a",
-    "an",
-    "old",
-    "red",
-    "quiet",
-    "harbour",
-    "forest",
-    "portrait",
-    "of",
-    "with",
-    "at",
-    "dawn",
-    "dusk",
-    "oil",
-    "photo",
-    "light",
-]
+WORDS = "a an old red quiet harbour forest portrait of with at dawn dusk oil photo light"
 
 
 def write_rows(path: Path, count: int, images: list[tuple[str, int, int]]) -> Path:
     draw = np.random.default_rng(0)
-    prompts = [" ".join(draw.choice(WORDS, 24)) for _ in range(1000)]
+    prompts = [" ".join(draw.choice(WORDS.split(), 24)) for _ in range(1000)]
     with path.open("w") as file:
         for n in range(count):
             name, width, height = images[n % len(images)]
@@ -133,11 +116,12 @@ def memory(folder: Path) -> None:
         results = (context := multiprocessing.get_context("spawn")).SimpleQueue()
         (process := context.Process(target=watch_epoch, args=(manifest, workers, results))).start()
         process.join()
-        marks = results.get() if process.exitcode == 0 else [float("nan")]
+        marks, mapped = results.get() if process.exitcode == 0 else ([np.nan], np.nan)
         base.setdefault(workers, marks[-1])
         if count > 1000:
             figures = ", ".join(f"{mark - base[workers]:.0f}" for mark in marks)
             print(f"  {count:>9,} rows, {workers} workers: {figures} (at each quarter)", flush=True)
+            print(f"{'':29}of which the memory-mapped index: {mapped:.0f}")
 
 
 def watch_epoch(manifest: Path, workers: int, results: Any) -> None:
@@ -151,4 +135,5 @@ def watch_epoch(manifest: Path, workers: int, results: Any) -> None:
             pass
         family = [psutil.Process(), *psutil.Process().children()]
         marks.append(sum(process.memory_full_info().pss for process in family) / 1e6)
-    results.put(marks)
+    maps = (each for process in family for each in process.memory_maps())
+    results.put((marks, sum(each.pss for each in maps if each.path.endswith("/index")) / 1e6))
