@@ -9,6 +9,8 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
+import torch
+
 SECTIONS = ("images", "pairs", "formats", "trainer", "features", "vqgan", "scale")
 ON_REQUEST = ("pack",)
 
@@ -31,8 +33,9 @@ def main() -> None:
         f"{name} {version(name)}" for name in ("torch", "datasets", "webdataset", "litdata")
     )
     print(f"{platform.machine()}, {os.cpu_count()} cores; {libraries}; {len(photos)} photos")
-    began = time.perf_counter()
+    began, threads = time.perf_counter(), torch.get_num_threads()
     for name in options.sections or SECTIONS:
+        torch.set_num_threads(threads)
         with tempfile.TemporaryDirectory() as folder:
             os.environ["T2I_CACHE_DIR"] = os.path.join(folder, "cache")
             import_module(f"benchmarks.{name}").run(photos[:64], Path(folder))

@@ -12,12 +12,13 @@ from benchmarks import peers
 from benchmarks.images import write_manifest
 from benchmarks.measure import OURS, Contender, by_default, compare, with_workers
 from benchmarks.trainer import compare_workers
-from datamodules import JDBFeatureDataModule, PackedDataModule
-from datamodules.commands import main
+from datamodules import JDBFeatureDataModule, MSCOCOFeatureDataModule, PackedDataModule
 from datamodules.load.cores import core_count
+from datamodules.pack.encoders import Settings
+from datamodules.pack.packer import pack
 from datamodules.store.shards import map_shard
 
-RECORDS, BATCH = 4096, 64
+RECORDS, BATCH = 3072, 64
 draw = np.random.default_rng(0)
 
 
@@ -51,17 +52,8 @@ def packed(folder: Path) -> None:
         caption = np.load(train / f"{n}_0.npy", allow_pickle=True).item()
         return {"moments": np.load(train / f"{n}.npy"), **caption}
 
-    main(
-        [
-            "pack",
-            "--data",
-            str(train.parent),
-            "--out",
-            str(folder / "store"),
-            "--accelerator",
-            "cpu",
-        ]
-    )
+    source = MSCOCOFeatureDataModule(train.parent)
+    pack(source, folder / "store", Settings(), torch.device("cpu"), quiet=True)
     peers.write_litdata(map(load, range(RECORDS)), folder / "lit")
     streamed = litdata.StreamingDataset(str(folder / "lit"), shuffle=True, batch_decode=0)
     files, data = (
@@ -81,7 +73,7 @@ def packed(folder: Path) -> None:
         ),
         "copying alone": copying_alone(folder / "store"),
     }
-    compare("Packed (8,32,32) moments with (77,768) embeddings, shuffled: samples", contenders)
+    compare("Packed (8,32,32) moments with (77,768) embeddings, shuffled: samples", contenders, 12)
     compare_workers("Packed", data, {"threads": False, "processes": True}, [(0.015, 0.005)])
 
 

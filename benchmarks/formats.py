@@ -11,10 +11,10 @@ from benchmarks.measure import OURS, by_default, compare, with_workers
 
 def run(photos: list[Path], folder: Path) -> None:
     for title, suffix, side, count in (
-        ("1024 px PNG", "png", 1024, 128),
-        ("4,000 px JPEG", "jpg", 4000, 64),
+        ("1024 px PNG", "png", 1024, 96),
+        ("4,000 px JPEG", "jpg", 4000, 32),
     ):
-        paths = [folder / f"{n}.{suffix}" for n in range(min(16, len(photos)))]
+        paths = [folder / f"{n}.{suffix}" for n in range(min(8, len(photos)))]
         for path, photo in zip(paths, photos, strict=False):
             image = Image.open(photo).convert("RGB")
             size = tuple(length * side // max(image.size) for length in image.size)
@@ -24,4 +24,4 @@ def run(photos: list[Path], folder: Path) -> None:
             OURS: by_default(data),
             "the plain recipe": with_workers(peers.plain(samples)),
         }
-        compare(f"{title} to mar_512: images", contenders, rounds=3)
+        compare(f"{title} to mar_512: images", contenders)

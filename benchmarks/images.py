@@ -13,6 +13,7 @@ from benchmarks import peers
 from benchmarks.measure import OURS, Contender, by_default, compare, with_workers
 from datamodules import ImageTextDataModule
 from datamodules.load.cores import core_count
+from datamodules.load.geometry import View, cover
 
 
 def write_manifest(path: Path, rows: list[dict[str, Any]]) -> Path:
@@ -31,13 +32,18 @@ def ours(photos: list[Path], count: int, folder: Path, **options: Any) -> tuple[
     return data, [(paths[index], step.size) for step in data.plan() for index in step.indices[0]]  # type: ignore[misc]
 
 
-def decoding_alone(samples: peers.Samples) -> Contender:
-    contents, threads = [path.read_bytes() for path, _ in samples], ThreadPoolExecutor(core_count())
+def bare(samples: peers.Samples, resize: bool) -> Contender:
+    """A limit: bytes that are in memory already go to pixels on all cores, and into no batch."""
+    contents = [(path.read_bytes(), size) for path, size in samples]
+    threads = ThreadPoolExecutor(core_count())
 
-    def work() -> int:
-        return sum(threads.map(lambda data: simplejpeg.decode_jpeg(data).ndim == 3, contents))
+    def one(content: tuple[bytes, peers.Size]) -> int:
+        pixels = simplejpeg.decode_jpeg(content[0])
+        if resize:
+            cover(pixels, content[1], View())
+        return 1
 
-    return {"all cores": lambda: work}
+    return {"all cores": lambda: lambda: sum(threads.map(one, contents))}
 
 
 def worst_psnr(data: Any, samples: peers.Samples) -> float:
@@ -50,7 +56,8 @@ def worst_psnr(data: Any, samples: peers.Samples) -> float:
 
 
 def run(photos: list[Path], folder: Path) -> None:
-    for buckets, count, rounds in (("mar_256", 256, 5), ("mar_512", 256, 5), ("mar_1024", 128, 3)):
+    torch.set_num_threads(1)  # as in any DataLoader's workers
+    for buckets, count in (("mar_256", 256), ("mar_512", 192), ("mar_1024", 96)):
         data, samples = ours(photos, count, folder, buckets=buckets)
         psnr = worst_psnr(data, samples)
         contenders = {
@@ -61,10 +68,11 @@ def run(photos: list[Path], folder: Path) -> None:
             ),
             "webdataset": with_workers(peers.webdataset(samples, folder / f"wds-{buckets}")),
             "litdata, our decoder": with_workers(peers.litdata(samples, folder / f"lit-{buckets}")),
-            "decoding alone": decoding_alone(samples),
+            "decoding alone": bare(samples, resize=False),
+            "decoding and resizing alone": bare(samples, resize=True),
         }
         compare(
             f"JPEG to {buckets}: images (worst PSNR against the plain recipe {psnr:.0f} dB)",
             contenders,
-            rounds,
+            seconds=30,
         )

@@ -4,6 +4,7 @@ import gc
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
+from itertools import count, takewhile
 from statistics import median
 from typing import Any
 
@@ -43,10 +44,15 @@ def rate(work: Work) -> float:
 def compare(
     title: str,
     contenders: Mapping[str, Contender],
-    rounds: int = 5,
+    seconds: float = 0,
     tidy: Callable[[], object] = tuple,
+    first_is_baseline: bool = False,
 ) -> None:
-    """Prints items per second, and the median over rounds of the first one's ratio to each."""
+    """Prints items per second, and the median over rounds of the first one's ratio to each.
+
+    With `first_is_baseline`, it is each one's ratio to the first.
+    There are three rounds, and more until `seconds` have passed.
+    """
     best = {}
     for name, ways in contenders.items():
         tried = []
@@ -59,14 +65,16 @@ def compare(
         gc.collect()
     rates: dict[str, list[float]] = {name: [] for name in best}
     os.sync()  # or writing out the peers' copies of the data would slow the first rounds
-    for number in range(rounds):
+    deadline = time.perf_counter() + seconds
+    for number in takewhile(lambda n: n < 3 or time.perf_counter() < deadline, count()):
         for name in list(best)[:: -1 if number % 2 else 1]:
             rates[name].append(rate(best[name][1]))
             tidy()
-    print(f"\n{title}")
     first = next(iter(rates.values()))
+    print(f"\n{title}; {len(first)} rounds")
     for name, own in rates.items():
-        ratios = [ours / theirs for ours, theirs in zip(first, own, strict=True)]
+        pairs = zip(*((own, first) if first_is_baseline else (first, own)), strict=True)
+        ratios = [ours / theirs for ours, theirs in pairs]
         ratio = f"{median(ratios):6.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
         spread = f"({min(own):.5g} to {max(own):.5g})"
         line = f"  {name:28}{best[name][0]:11}{median(own):9.5g}/s {spread:24}"

@@ -25,7 +25,7 @@ def run(photos: list[Path], folder: Path) -> None:
         )
         return {**images, **text}
 
-    for buckets, count in (("mar_256", 128), ("mar_512", 96), ("mar_1024", 64)):
+    for buckets, count in (("mar_256", 128), ("mar_512", 96), ("mar_1024", 32)):
         rows = [
             {
                 "win": photos[n % len(photos)],
@@ -44,5 +44,4 @@ def run(photos: list[Path], folder: Path) -> None:
         compare(
             f"DPO to {buckets}, with T5's tokenizer: pairs",
             {OURS: contender, "the plain recipe": plain},
-            3,
         )

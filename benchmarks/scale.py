@@ -4,19 +4,17 @@ import json
 import multiprocessing
 import os
 import shutil
-import time
 import tracemalloc
 import warnings
 from itertools import islice
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
 import psutil
 from PIL import Image
 
-from benchmarks.measure import OURS, Contender, compare
+from benchmarks.measure import Contender, compare
 from datamodules import ImageTextDataModule
 from datamodules.plan.buckets import Buckets
 from datamodules.plan.pool import Batching, Pool
@@ -69,58 +67,50 @@ def start_up(manifest: Path) -> None:
             return int(len([json.loads(line) for line in file]) > 0)
 
     alive: list[Any] = []
-    for title, cached in (("the first time", False), ("later", True)):
-        contenders = {OURS: ours(cached), "json.loads for each line": {"": lambda: lines}}
-        compare(
-            f"Start-up to the first batch of 1M rows, {title}: starts",
-            contenders,
-            3,
-            tidy=alive.clear,
-        )
+    contenders = {
+        "json.loads for each line": {"": lambda: lines},
+        "ours, the first time": ours(cached=False),
+        "ours, later": ours(cached=True),
+    }
+    title = "Start-up to the first batch of 1M rows: starts"
+    compare(title, contenders, tidy=alive.clear, first_is_baseline=True)
     shutil.rmtree(os.environ["T2I_CACHE_DIR"])
 
 
 def plans() -> None:
-    print("\nAn epoch's plan for 64 ranks x 4")
-    buckets, seconds = Buckets.parse("mar_256"), {}
-    for count in (1_000_000, 10_000_000):
+    def schedule(count: int) -> SingleSchedule:
         sizes = np.random.default_rng(0).integers(400, 1200, (count, 2), np.int32)
-        schedule = SingleSchedule(
-            [Pool(np.arange(count, dtype=np.int32), buckets.assign(sizes), buckets)], 0
-        )
-        times = []
-        for epoch in range(5):
-            began = time.perf_counter()
-            schedule.epoch(epoch, Batching(4, 64))
-            times.append(time.perf_counter() - began)
-        tracemalloc.start()
-        schedule.epoch(0, Batching(4, 64))
-        peak, seconds[count] = tracemalloc.get_traced_memory()[1], median(times)
-        tracemalloc.stop()
-        spread = f"({min(times):.3f} to {max(times):.3f})"
-        print(
-            f"  {count:>10,} records {seconds[count]:7.3f} s {spread}, "
-            f"{peak / count:.0f} bytes a record at the peak"
-        )
-    print(f"  ten times the records take {seconds[10_000_000] / seconds[1_000_000]:.1f}x the time")
+        pool = Pool(np.arange(count, dtype=np.int32), buckets.assign(sizes), buckets)
+        return SingleSchedule([pool], 0)
+
+    def planning(own: SingleSchedule) -> Contender:
+        return {"": lambda: lambda: bool(own.epoch(0, Batching(4, 64)))}
+
+    buckets = Buckets.parse("mar_256")
+    small, large = schedule(1_000_000), schedule(10_000_000)
+    contenders = {"1M records": planning(small), "10M records": planning(large)}
+    compare("An epoch's plan for 64 ranks x 4: plans", contenders, seconds=5)
+    tracemalloc.start()
+    large.epoch(0, Batching(4, 64))
+    print(f"  {tracemalloc.get_traced_memory()[1] / 1e7:.0f} bytes a record at the peak")
+    tracemalloc.stop()
 
 
 def memory(folder: Path) -> None:
-    print(
-        "\nMemory of the main process and its workers (PSS) over an epoch, in MB above 1,000 rows"
-    )
-    Image.new("RGB", (8, 8)).save(folder / "images/0123456789abcdef.jpg")
-    images, base = [("images/0123456789abcdef.jpg", 8, 8)], {}
-    for count, workers in ((1000, 2), (1000, 4), (100_000, 2), (1_000_000, 2), (1_000_000, 4)):
-        manifest = write_rows(folder / f"{count}.jsonl", count, images)
+    print("\nMemory of all processes (PSS) at each quarter of an epoch, in MB above 5,000 rows")
+    Image.new("RGB", (8, 8)).save(folder / "images/0123456789abcdef.ppm")
+    images, base = [("images/0123456789abcdef.ppm", 8, 8)], {}
+    for count, workers in ((5000, 2), (5000, 4), (100_000, 2), (1_000_000, 2), (1_000_000, 4)):
+        if not (manifest := folder / f"{count}.jsonl").exists():
+            write_rows(manifest, count, images)
         results = (context := multiprocessing.get_context("spawn")).SimpleQueue()
         (process := context.Process(target=watch_epoch, args=(manifest, workers, results))).start()
         process.join()
         marks, mapped = results.get() if process.exitcode == 0 else ([np.nan], np.nan)
         base.setdefault(workers, marks[-1])
-        if count > 1000:
+        if count > 5000:
             figures = ", ".join(f"{mark - base[workers]:.0f}" for mark in marks)
-            print(f"  {count:>9,} rows, {workers} workers: {figures} (at each quarter)", flush=True)
+            print(f"  {count:>9,} rows, {workers} workers: {figures}", flush=True)
             print(f"{'':29}of which the memory-mapped index: {mapped:.0f}")
 
 
@@ -130,8 +120,9 @@ def watch_epoch(manifest: Path, workers: int, results: Any) -> None:
         "fit"
     )
     batches, marks = iter(loader := data.train_dataloader()), []
-    for _ in range(4 if workers == 2 else 1):
-        for _ in islice(batches, len(loader) // 4):
+    # More workers are tried only on the epoch's first 100 batches.
+    for length in [len(loader) // 4] * 4 if workers == 2 else [100]:
+        for _ in islice(batches, length):
             pass
         family = [psutil.Process(), *psutil.Process().children()]
         marks.append(sum(process.memory_full_info().pss for process in family) / 1e6)

@@ -63,7 +63,7 @@ def compare_workers(
     title: str, data: Any, kinds: dict[str, bool], steps: list[tuple[float, float]]
 ) -> None:
     alone = {name: {"": lambda p=p: one_pass(loader_with(data, p))} for name, p in kinds.items()}
-    compare(f"{title}, with no model: samples", alone, rounds=3)  # type: ignore[arg-type]
+    compare(f"{title}, with no model: samples", alone, seconds=4)  # type: ignore[arg-type]
     for busy, wait in steps:
         loops = loops_for(busy)
         contenders = {
@@ -73,7 +73,6 @@ def compare_workers(
             f"{title}, in Trainer.fit, {busy * 1e3:.0f} ms of Python "
             f"and {wait * 1e3:.0f} ms of waiting a step: samples",
             contenders,
-            3,
         )
 
 

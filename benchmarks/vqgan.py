@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,7 +10,7 @@ from PIL import Image
 from taming.modules.diffusionmodules.model import Decoder, Encoder
 from taming.modules.vqvae.quantize import VectorQuantizer
 
-from benchmarks.measure import OURS, Contender, compare
+from benchmarks.measure import Contender, compare
 from benchmarks.peers import plain_recipe
 from t2i_tokenizers import VQGAN
 
@@ -59,18 +60,11 @@ def run(photos: list[Path], folder: Path) -> None:
         return {"batch 4": lambda: lambda: encode(images[:4]).cpu().numel() // 256}
 
     expected = torch.cat([upstream(batch) for batch in images.split(4)]).flatten()
+    contenders = {"taming, float32": contender(upstream)}
     for precision in ("32", "bf16"):
-        tokens = torch.cat([vqgan.encode(batch, precision=precision) for batch in images.split(4)])
-        equal = (tokens.flatten() == expected).float().mean()
-        contenders = {
-            OURS: contender(
-                lambda batch, precision=precision: vqgan.encode(batch, precision=precision)
-            ),
-            "taming, float32": contender(upstream),
-        }
-        compare(
-            f"VQGAN on {device}, precision {precision}: images "
-            f"({equal:.2%} of {len(expected)} tokens equal)",
-            contenders,
-            3,
-        )
+        encode = partial(vqgan.encode, precision=precision)
+        tokens = torch.cat([encode(batch) for batch in images.split(4)]).flatten()
+        equal = (tokens == expected).float().mean()
+        contenders[f"ours, {precision}: {equal:.2%} equal"] = contender(encode)
+    title = f"VQGAN on {device}, checked on {len(expected)} tokens: images"
+    compare(title, contenders, first_is_baseline=True)

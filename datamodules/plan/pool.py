@@ -57,11 +57,12 @@ class Pool:
         Each bucket gets a quota of steps and fills it with its own records. The leftovers are
         pooled, in order of aspect ratio, into the places that remain.
         """
-        ids = self.bucket_of[records]
+        # In the narrowest type, since shuffling them is bound by the processor's cache.
+        ids = self.bucket_of.astype(np.min_scalar_type(len(self.buckets.sizes)))[records]
         quotas = self._quotas(_histogram(ids, len(self.buckets.sizes)), batching)
         sizes = batching.global_sizes(self.buckets)
         order = permutation(key, len(records))
-        records, ids = records[order], ids[order]
+        records, ids = records.take(order), ids.take(order)
         del order
 
         plans, spare, spare_ids = [], records[:0], ids[:0]
