@@ -321,8 +321,9 @@ def test_an_odd_first_caption_does_not_make_another_column_the_caption(root, fir
         read(write("alt"))
 
 
-def test_a_score_is_not_taken_for_the_caption(root):
-    write_jsonl(save_images(root) / "metadata.jsonl", [{"file_name": "0.png", "score": 5.31}])
+@pytest.mark.parametrize("score", [5.31, "5.31", "5", None])
+def test_a_score_is_not_taken_for_the_caption(root, score):
+    write_jsonl(save_images(root) / "metadata.jsonl", [{"file_name": "0.png", "score": score}])
     with pytest.raises(DataError, match='no "prompt"'):
         read(root)
 

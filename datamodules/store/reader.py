@@ -50,14 +50,15 @@ class Store:
     def views(self, places: np.ndarray) -> dict[str, list[np.ndarray]]:
         """For each key, a view of its array at each (shard, row)."""
         rows = [(self._shard(shard), row) for shard, row in places.tolist()]
-        return {key: [arrays[key][row] for arrays, row in rows] for key in rows[0][0]}
+        names = (key for key in rows[0][0] if key != KEYS)
+        return {key: [arrays[key][row] for arrays, row in rows] for key in names}
 
     def prompts(self, ids: np.ndarray) -> list[Any]:
         return self._prompts.take(ids).to_pylist()
 
     def text_key(self, prompt: int) -> str:
         shard, row = self.prompt_places[prompt]
-        return self._map(shard, keys=True)[KEYS][row].tobytes().hex()
+        return self._shard(shard)[KEYS][row].tobytes().hex()
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         if not is_intact(self.root / name):
@@ -65,11 +66,10 @@ class Store:
         with pq.ParquetFile(self.root / name) as file:
             return file.read(columns, use_threads=False)
 
-    def _map(self, shard: int, keys: bool = False) -> dict[str, np.ndarray]:
+    def _map(self, shard: int) -> dict[str, np.ndarray]:
         name = self.manifest.shards[shard]
         try:
-            arrays = map_shard(self.root / name)
-            return {key: array for key, array in arrays.items() if (key == KEYS) == keys}
+            return map_shard(self.root / name)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedStore.at(self.root / name) from error
 

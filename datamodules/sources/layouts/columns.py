@@ -127,8 +127,9 @@ def _only_other_text(row: Mapping[str, Any], matched: dict[str, str]) -> list[st
     possible = [name for name, cell in cells.items() if not re.fullmatch(r"-?\d+\.\d+", cell)]
     if named := [name for name in possible if re.search("caption|prompt|text", plain(name))]:
         return named
-    is_count = len(possible) == 1 and re.fullmatch(r"-?(0|[1-9]\d*)", cells[possible[0]])
-    return [] if is_count else possible
+    # A whole number or a null leaves doubt about a rival, but is no ground for choosing its column.
+    words = (name for name in possible if not re.fullmatch(r"-?(0|[1-9]\d*)", cells[name]))
+    return possible if any(row[name] is not None for name in words) else []
 
 
 def _listed(names: Any) -> str:
