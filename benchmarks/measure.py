@@ -58,7 +58,10 @@ def compare(
         tried = []
         for label, set_up in ways.items():
             work = set_up()
-            tried.append((rate(work), label, work))  # it also starts workers and warms caches
+            speed = rate(work)  # it also starts workers and warms caches
+            if "0 workers" in ways:
+                speed = rate(work)  # or that start would count against workers, and for having none
+            tried.append((speed, label, work))
         best[name] = max(tried, key=lambda each: each[0])[1:]
         del tried, work
         tidy()

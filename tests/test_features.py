@@ -223,6 +223,11 @@ def test_val_fraction_says_when_it_replaces_the_sets_own_validation(tmp_path, ca
     assert "val is not used, since val_fraction is set" in caplog.text
 
 
+def test_a_split_that_val_fraction_replaces_is_not_opened(tmp_path):
+    (make_features(tmp_path, 10) / "val").mkdir()
+    assert len(records(MSCOCOFeatureDataModule(tmp_path, val_fraction=0.5))) == 5
+
+
 def test_a_resume_notices_embeddings_from_another_encoder(tmp_path):
     state = MSCOCOFeatureDataModule(make_features(tmp_path, 16)).state_dict()
     for path in tmp_path.glob("train/*_*.npy"):

@@ -75,7 +75,6 @@ class BaseDataModule(LightningDataModule):
     on_data_change: Literal["refuse", "restart"] = "refuse"
 
     _is_mix = False
-    _finds_val = False  # validation data comes with `root`, without having been asked for
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -168,7 +167,7 @@ class BaseDataModule(LightningDataModule):
 
     @cached_property
     def _splits(self) -> Splits:
-        splits = select(*self._open(), self.exclude, self.val_fraction, self._finds_val)
+        splits = select(*self._open(), self.exclude, self.val_fraction)
         names = ("seed", "null_text_ratio", "max_bad_fraction")
         settings = {name: getattr(self, name) for name in names}
         return Splits(*({0: replace(split, **settings)} if split else {} for split in splits))

@@ -14,6 +14,7 @@ from datamodules.load.images import Pixels
 from datamodules.load.split import Split
 from datamodules.modules.base import BaseDataModule
 from datamodules.modules.options import with_options
+from datamodules.modules.selection import worth_opening
 from datamodules.sources.features import Text, read_empty_context, read_previews
 from datamodules.sources.find import absolute
 from datamodules.sources.jdb import JDBSource
@@ -103,17 +104,15 @@ class MSCOCOFeatureDataModule(_FeatureDataModule):
     With `val_fraction`, validation is held out of `train/`, or of `val/` if that is all there is.
     """
 
-    _finds_val = True
-
     def _open(self) -> tuple[Split | None, Split | None]:
         root, limits = absolute(self.root), Limits.parse(self.limits)
         train, val = (root / name if (root / name).is_dir() else None for name in ("train", "val"))
         if not train and not val:
             raise DataError(f"{root} has neither train/ nor val/. Name the folder that holds them.")
-        trains_on_val = bool(self.val_fraction) and not train
+        train, val = worth_opening(train, val, self.val_fraction)
         return (
             self._split(MSCOCOSource(train, limits)) if train else None,
-            self._split(MSCOCOSource(val, limits), trains=trains_on_val) if val else None,
+            self._split(MSCOCOSource(val, limits), trains=False) if val else None,
         )
 
 

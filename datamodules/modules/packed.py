@@ -13,6 +13,7 @@ from datamodules.load.packed import PackedBuilder, gather_texts
 from datamodules.load.split import Split
 from datamodules.modules.base import BaseDataModule
 from datamodules.modules.options import with_options
+from datamodules.modules.selection import worth_opening
 from datamodules.plan.pool import Batching, Pool
 from datamodules.sources.find import absolute
 from datamodules.store.reader import Store, StoredSplit
@@ -32,8 +33,6 @@ class PackedDataModule(BaseDataModule):
     _: KW_ONLY
     pixels_per_batch: int | None = None
     hflip: float | None = None
-
-    _finds_val = True
 
     @property
     def latent_scale(self) -> float:
@@ -91,12 +90,15 @@ class PackedDataModule(BaseDataModule):
                 f"{store.root} has no empty context for null_text_ratio. Add empty_context.npy to "
                 "the feature set and pack it again, or set null_text_ratio=0."
             )
-        splits = {}
-        for name in manifest.splits:
+
+        def split(name: str) -> Split:
             source = StoredSplit(store, name)
             pool = Pool(source.records, source.bucket_of, store.buckets, fixed_grids=True)
-            splits[name] = Split(source, pool, PackedBuilder(source, hflip))
-        return splits.get("train"), splits.get("val")
+            return Split(source, pool, PackedBuilder(source, hflip))
+
+        found = {name: name for name in manifest.splits}
+        train, val = worth_opening(found.get("train"), found.get("val"), self.val_fraction)
+        return split(train) if train else None, split(val) if val else None
 
     def _batching(self, world_size: int) -> Batching:
         return Batching(self.batch_size, world_size, self.pixels_per_batch)

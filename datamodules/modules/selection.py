@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from datamodules.errors import DataError
 from datamodules.load.split import Split
@@ -12,19 +13,24 @@ from datamodules.sources.exclude import excluded, read_list
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T", str, Path)
+
+
+def worth_opening(train: T | None, val: T | None, val_fraction: float) -> tuple[T | None, T | None]:
+    """Of the splits found under a root. Nobody named that `val`, so `val_fraction` comes first."""
+    if not val_fraction:
+        return train, val
+    if train and val and ranks.is_first():
+        log.warning(f"The split {val} is not used, since val_fraction is set.")
+    return train or val, None
+
 
 def select(
     train: Split | None,
     val: Split | None,
     exclude: str | Path | Sequence[str | Path] | None,
     val_fraction: float,
-    val_was_found: bool,
 ) -> tuple[Split | None, Split | None]:
-    """For validation, data that was named comes first, then `val_fraction`, then data found."""
-    if val_fraction and val and val_was_found:
-        if train and ranks.is_first():
-            log.warning(f"{val.source.name} is not used, since val_fraction is set.")
-        train, val = train or val, None
     splits = [split for split in (train, val) if split]
     for source in (split.source for split in splits):
         reasons = ", ".join(f"{count} {why}" for why, count in source.left_out.items() if count)

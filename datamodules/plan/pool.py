@@ -58,7 +58,7 @@ class Pool:
         pooled, in order of aspect ratio, into the places that remain.
         """
         # In the narrowest type, since shuffling them is bound by the processor's cache.
-        ids = self.bucket_of.astype(np.min_scalar_type(len(self.buckets.sizes)))[records]
+        ids = self.bucket_of[records].astype(np.min_scalar_type(len(self.buckets.sizes)))
         quotas = self._quotas(_histogram(ids, len(self.buckets.sizes)), batching)
         sizes = batching.global_sizes(self.buckets)
         order = permutation(key, len(records))

@@ -69,7 +69,8 @@ def is_held_out(name: str) -> bool:
 
 def _inside(folder: Path, options: Options) -> list[Path]:
     """The files that describe a folder's data, or the folder itself if it is one of images."""
-    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
+    names = sorted(entry.name for entry in entries)
     if "store.json" in names and "shards" in names:
         raise DataError(f"{folder} is a packed store. Use PackedDataModule (--data {folder}).")
     captioned = {os.path.splitext(name)[0] for name in names if name.lower().endswith(SUFFIXES)}
@@ -95,7 +96,7 @@ def _inside(folder: Path, options: Options) -> list[Path]:
         found = (next((n for n in own if (folder / n).is_file()), None) for own in choices)
         return list(filter(None, found))
 
-    children = [name for name in names if (folder / name).is_dir()]
+    children = sorted(entry.name for entry in entries if entry.is_dir())
     searches: list[Callable[[], list[str]]] = [
         lambda: metadata(""),
         lambda: matching("annotations/captions_*.json"),

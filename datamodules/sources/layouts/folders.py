@@ -36,7 +36,7 @@ def read(root: Path, files: list[str], reading: Reading) -> Records:
             f"{root}: found images but no captions. Put {_stem(loose[0])}.txt beside {loose[0]}, "
             "add a metadata.csv with file_name and text, or move each image into a class folder."
         )
-    if doubt := _why_not_classes(root, files, images, reading):
+    if doubt := _why_not_classes(root, files, images, groups, reading):
         raise DataError(
             f"{root} is not read as class folders, since {doubt}. Name the manifest itself, put "
             "each caption file beside its image, or name the folder that holds only the classes."
@@ -44,9 +44,10 @@ def read(root: Path, files: list[str], reading: Reading) -> Records:
     return _classes(images, reading)
 
 
-def _why_not_classes(root: Path, files: list[str], images: list[str], reading: Reading) -> str:
+def _why_not_classes(
+    root: Path, files: list[str], images: list[str], folders: set[str], reading: Reading
+) -> str:
     """Any folders of images could pass for classes, whose names would then replace the captions."""
-    folders = sorted({name.partition("/")[0] for name in images})
     stems = {_stem(os.path.basename(name)) for name in images}
     others = [name for name in files if not name.lower().endswith(SUFFIXES)]
     for name in others:
@@ -55,7 +56,7 @@ def _why_not_classes(root: Path, files: list[str], images: list[str], reading: R
     for name in sorted(others, key=lambda each: each.count("/"))[:200]:
         if is_manifest(root / name, reading.options):
             return f"{name} seems to be a manifest"
-    for name in folders:
+    for name in sorted(folders):
         if is_held_out(name) or (len(folders) == 1 and name.lower() in _NO_CLASSES):
             return f'"{name}" is hardly the name of a class'
     return "columns= is for a manifest" if reading.options.columns else ""
