@@ -1,5 +1,6 @@
 import os
 import warnings
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -81,14 +82,15 @@ def test_a_run_of_failures_stops_at_once_whatever_the_budget(tmp_path):
 class Faulty:
     """Sound while it is indexed; then it does `fault`."""
 
-    fault, calls = None, 0
+    fault = None
 
     def __len__(self):
         return 8
 
     def __getitem__(self, index):
         if self.fault:
-            self.calls += 1
+            with open("calls", "a") as file:  # where the parent sees a worker's too
+                print(index, file=file)
             self.fault()
         return {"image": Image.new("RGB", (8, 8)), "text": ""}
 
@@ -99,21 +101,23 @@ def faulty(fault, workers):
     )
     data.setup("fit")
     rows.fault = fault
-    return data, rows
+    return data
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_programming_error_is_never_retried(workers):
-    data, rows = faulty(lambda: int("x"), workers)
+    data = faulty(lambda: int("x"), workers)
     with pytest.raises(ValueError, match="invalid literal") as caught:
         epoch(data)
     assert not isinstance(caught.value, DataError)
-    assert rows.calls == 1 - workers
+    # A worker may have begun later steps, but each step ends at its first record.
+    calls = list(map(int, Path("calls").read_text().split()))
+    assert calls == [step.indices[0, 0] for step in data.plan()][: len(calls) if workers else 1]
 
 
 def test_a_dead_worker_is_an_error_not_a_hang():
     with pytest.raises(RuntimeError, match="worker"):
-        epoch(faulty(lambda: os._exit(9), 1)[0])
+        epoch(faulty(lambda: os._exit(9), 1))
 
 
 def test_workers_end_when_the_main_process_is_killed(tmp_path):

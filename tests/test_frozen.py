@@ -1,8 +1,10 @@
-"""What programs and stored files depend on. Entries may be added, but never changed."""
+"""What programs and stored files depend on. The fixtures may gain lines, but none is edited."""
 
+import ast
 import hashlib
 import inspect
 import json
+import re
 from importlib import import_module
 
 import numpy as np
@@ -49,17 +51,77 @@ def interface():
     )
 
 
+def frozen_lines():
+    return (FIXTURES / "interface.txt").read_text().splitlines()
+
+
+def parsed(line):
+    """(name, {parameter: default} by position, the same for keyword-only ones, starred ones)."""
+    name, bracket, rest = line.partition("(")
+    if not bracket:
+        return name, None
+    own = ast.parse(f"def f({rest}: ...").body[0].args
+    defaults = [None] * (len(own.args) - len(own.defaults)) + own.defaults
+    positional, named = (
+        {each.arg: value and ast.unparse(value) for each, value in zip(*pairs, strict=True)}
+        for pairs in ((own.args, defaults), (own.kwonlyargs, own.kw_defaults))
+    )
+    return name, (positional, named, {each.arg for each in (own.vararg, own.kwarg) if each})
+
+
+def broken(frozen, present):
+    """The frozen lines that a program can no longer rely on."""
+
+    def kept(name, then):
+        if name not in now or then is None or now[name] is None:
+            return name in now and now[name] == then
+        (positional, named, starred), (old_positional, old_named, old_starred) = now[name], then
+        old, new = old_positional | old_named, positional | named
+        return (
+            list(positional)[: len(old_positional)] == list(old_positional)
+            and all(key in new and default in (None, new[key]) for key, default in old.items())
+            and all(default is not None for key, default in new.items() if key not in old)
+            and starred >= old_starred
+        )
+
+    now = dict(map(parsed, present))
+    return [line for line in frozen if not kept(*parsed(line))]
+
+
 def test_public_names_signatures_keys_and_flags():
-    frozen = (FIXTURES / "interface.txt").read_text().splitlines()
-    assert interface() == [line for line in frozen if not line.startswith("t2i train")]
+    frozen = [line for line in frozen_lines() if not line.startswith("t2i train")]
+    assert broken(frozen, interface()) == []
+
+
+@pytest.mark.parametrize(
+    ("present", "accepted"),
+    [
+        (["f(a, b=1, *, c=2)", "g"], True),
+        (["f(a, b=1, d=0, *, e=None, c=2)"], True),
+        (["f(a=None, b=1, *, c=2)"], True),
+        ([], False),
+        (["f"], False),
+        (["f(a, b=1)"], False),
+        (["f(a, b=2, *, c=2)"], False),
+        (["f(a, b, *, c=2)"], False),
+        (["f(x, b=1, *, c=2)"], False),
+        (["f(a, d=0, b=1, *, c=2)"], False),
+        (["f(a, *, b=1, c=2)"], False),
+        (["f(a, b=1, *, c=2, d)"], False),
+    ],
+)
+def test_additions_pass_and_changes_do_not(present, accepted):
+    assert (not broken(["f(a, b=1, *, c=2)"], present)) == accepted
 
 
 def test_flags_of_train(t2i):
-    text = t2i("train", "--help")[1]
-    frozen = (FIXTURES / "interface.txt").read_text().splitlines()
-    flags = [line.split()[-1] for line in frozen if line.startswith("t2i train")]
-    assert flags
-    assert [flag for flag in flags if flag not in text] == []
+    usage = t2i("train", "--help")[1]
+    # Where a flag is defined, and not where the help of another one mentions it.
+    definitions = re.findall(r"(?m)^  (-\S.*?)(?:  |$)", usage)
+    flags = {word for line in definitions for word in re.split(r"[ ,\[=]", line)}
+    frozen = {line.split()[-1] for line in frozen_lines() if line.startswith("t2i train")}
+    assert frozen
+    assert frozen - flags == set()
 
 
 def digest(value):

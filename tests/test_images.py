@@ -21,6 +21,7 @@ from helpers import (
     noise,
     psnr,
     records,
+    run,
     signature,
     solid,
     write_jsonl,
@@ -152,14 +153,25 @@ def test_damaged_files_are_bad_records_by_name(tmp_path, content):
 
 
 def test_the_pixel_limit_is_ours_and_adjustable(tmp_path):
-    before, content = Image.MAX_IMAGE_PIXELS, bytearray(encoded(solid("red")))
+    content = bytearray(encoded(solid("red")))
     content[16:24] = struct.pack(">II", 60_000, 60_000)
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
     with pytest.raises(DataError, match=r"60000x60000 pixels is over the limit.*limits="):
         epoch(one_image(tmp_path, bytes(content)))
     with pytest.raises(DataError, match="limit of 255"):
         epoch(one_image(tmp_path, encoded(solid("red")), limits={"pixels": 255}))
-    assert before == Image.MAX_IMAGE_PIXELS
+
+
+def test_pillows_settings_are_left_alone(manifest):
+    code = (
+        "from PIL import Image, ImageFile\n"
+        "before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES\n"
+        "import datamodules\n"
+        f"data = datamodules.ImageTextDataModule({str(manifest)!r}, num_workers=0)\n"
+        "next(iter(data.train_dataloader()))\n"
+        "print(before == (Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES))"
+    )
+    assert run("-c", code).endswith("True\n")
 
 
 def test_a_long_strip_is_cropped_before_it_is_enlarged(tmp_path):
