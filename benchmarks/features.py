@@ -13,9 +13,10 @@ from benchmarks.images import write_manifest
 from benchmarks.measure import OURS, Contender, by_default, compare, with_workers
 from benchmarks.trainer import compare_workers
 from datamodules import JDBFeatureDataModule, MSCOCOFeatureDataModule, PackedDataModule
-from datamodules.load.cores import core_count
+from datamodules.io.storage import DataPath
 from datamodules.pack.encoders import Settings
 from datamodules.pack.packer import pack
+from datamodules.runtime.cores import core_count
 from datamodules.store.shards import map_shard
 
 RECORDS, BATCH = 3072, 64
@@ -53,7 +54,7 @@ def packed(folder: Path) -> None:
         return {"moments": np.load(train / f"{n}.npy"), **caption}
 
     source = MSCOCOFeatureDataModule(train.parent)
-    pack(source, folder / "store", Settings(), torch.device("cpu"), quiet=True)
+    pack(source.open_dataset(), folder / "store", Settings(), torch.device("cpu"), quiet=True)
     peers.write_litdata(map(load, range(RECORDS)), folder / "lit")
     streamed = litdata.StreamingDataset(str(folder / "lit"), shuffle=True, batch_decode=0)
     files, data = (
@@ -79,7 +80,7 @@ def packed(folder: Path) -> None:
 
 def copying_alone(store: Path) -> Contender:
     """The limit: shuffled rows of the same shards into buffers that exist, on all cores."""
-    shards = [map_shard(path) for path in (store / "shards").iterdir()]
+    shards = [map_shard(DataPath.of(path)) for path in (store / "shards").iterdir()]
     keys = ("latent_moments", "text_embeds")
     rows = [[row for shard in shards for row in shard.get(key, ())] for key in keys]
     cores, threads = range(core_count()), ThreadPoolExecutor(core_count())

@@ -12,8 +12,8 @@ from PIL import Image
 from benchmarks import peers
 from benchmarks.measure import OURS, Contender, by_default, compare, with_workers
 from datamodules import ImageTextDataModule
-from datamodules.load.cores import core_count
 from datamodules.load.geometry import View, cover
+from datamodules.runtime.cores import core_count
 
 
 def write_manifest(path: Path, rows: list[dict[str, Any]]) -> Path:

@@ -8,7 +8,7 @@ from itertools import count, takewhile
 from statistics import median
 from typing import Any
 
-from datamodules.load.cores import core_count
+from datamodules.runtime.cores import core_count
 
 Work = Callable[[], int]  # does one round, and says how many items that was
 Contender = Mapping[str, Callable[[], Work]]  # ways to set it up, by label

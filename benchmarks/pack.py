@@ -40,5 +40,5 @@ def peak(manifest: Path) -> float:
     (data := ImageTextDataModule(manifest, buckets=2, batch_size=256, num_workers=0)).setup("fit")
     marks = [private()]
     threading.Thread(target=watch, daemon=True).start()
-    pack(data, manifest.with_suffix(""), Settings(), torch.device("cpu"), quiet=True)
+    pack(data.open_dataset(), manifest.with_suffix(""), Settings(), torch.device("cpu"), quiet=True)
     return max(marks) - marks[0]

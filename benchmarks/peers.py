@@ -11,7 +11,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision import transforms
 
-from datamodules.limits import Limits
+from datamodules.io.limits import Limits
 from datamodules.load.decode import decode
 from datamodules.load.geometry import View, cover
 

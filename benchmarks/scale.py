@@ -16,8 +16,9 @@ from PIL import Image
 
 from benchmarks.measure import Contender, compare
 from datamodules import ImageTextDataModule
+from datamodules.plan.batching import Batching
 from datamodules.plan.buckets import Buckets
-from datamodules.plan.pool import Batching, Pool
+from datamodules.plan.dealing import BucketedRecords
 from datamodules.plan.schedules import SingleSchedule
 
 WORDS = "a an old red quiet harbour forest portrait of with at dawn dusk oil photo light"
@@ -80,8 +81,8 @@ def start_up(manifest: Path) -> None:
 def plans() -> None:
     def schedule(count: int) -> SingleSchedule:
         sizes = np.random.default_rng(0).integers(400, 1200, (count, 2), np.int32)
-        pool = Pool(np.arange(count, dtype=np.int32), buckets.assign(sizes), buckets)
-        return SingleSchedule([pool], 0)
+        records = BucketedRecords(np.arange(count, dtype=np.int32), buckets, buckets.assign(sizes))
+        return SingleSchedule([records], 0)
 
     def planning(own: SingleSchedule) -> Contender:
         return {"": lambda: lambda: bool(own.epoch(0, Batching(4, 64)))}

@@ -41,7 +41,7 @@ def loops_for(seconds: float) -> int:
 
 def loader_with(data: Any, processes: bool) -> Any:
     loader = data.train_dataloader()
-    loader.feed.workers.processes = processes
+    loader.fetcher.workers.processes = processes
     return loader
 
 
@@ -56,7 +56,7 @@ def fitting(data: Any, processes: bool, python_loops: int, wait: float) -> Conte
         )  # type: ignore[arg-type]
         return model.samples
 
-    return {f"{loader.feed.workers.count} workers": lambda: work}
+    return {f"{loader.fetcher.workers.count} workers": lambda: work}
 
 
 def compare_workers(

@@ -5,15 +5,19 @@ from typing import TYPE_CHECKING
 from t2i_tokenizers.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from datamodules.batch import Batch
     from datamodules.callbacks.throughput import ThroughputCallback
     from datamodules.callbacks.vqgan import VQGANTokenizationCallback
     from datamodules.errors import DataError
+    from datamodules.load.batch import Batch
     from datamodules.load.stream import bucket_stream
-    from datamodules.modules.features import JDBFeatureDataModule, MSCOCOFeatureDataModule
-    from datamodules.modules.images import DPOPairDataModule, ImageTextDataModule
-    from datamodules.modules.mixed import MixedDataModule
-    from datamodules.modules.packed import PackedDataModule
+    from datamodules.modules.kinds import (
+        DPOPairDataModule,
+        ImageTextDataModule,
+        JDBFeatureDataModule,
+        MixedDataModule,
+        MSCOCOFeatureDataModule,
+        PackedDataModule,
+    )
 
 __all__ = [
     "Batch",
@@ -31,14 +35,14 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     {
-        "Batch": "batch",
-        "DPOPairDataModule": "modules.images",
+        "Batch": "load.batch",
+        "DPOPairDataModule": "modules.kinds",
         "DataError": "errors",
-        "ImageTextDataModule": "modules.images",
-        "JDBFeatureDataModule": "modules.features",
-        "MSCOCOFeatureDataModule": "modules.features",
-        "MixedDataModule": "modules.mixed",
-        "PackedDataModule": "modules.packed",
+        "ImageTextDataModule": "modules.kinds",
+        "JDBFeatureDataModule": "modules.kinds",
+        "MSCOCOFeatureDataModule": "modules.kinds",
+        "MixedDataModule": "modules.kinds",
+        "PackedDataModule": "modules.kinds",
         "ThroughputCallback": "callbacks.throughput",
         "VQGANTokenizationCallback": "callbacks.vqgan",
         "bucket_stream": "load.stream",

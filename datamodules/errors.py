@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-from t2i_tokenizers.errors import DataError, gist
+from t2i_tokenizers.errors import DataError, gist, require
 
 __all__ = ["BadRecord", "DataError", "gist", "nearest", "require"]
 
@@ -23,8 +23,3 @@ class BadRecord(DataError):
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` is most likely a misspelling of."""
     return next(iter(get_close_matches(word, list(choices), n=1)), None)
-
-
-def require(holds: bool, option: str, value: object, wanted: str) -> None:
-    if not holds:
-        raise DataError(f"{option} must be {wanted}; got {value!r}.")

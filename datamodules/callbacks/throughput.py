@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from datamodules.batch import ROLES
 from datamodules.callbacks.vqgan import vocab_size
 from datamodules.errors import require
-from datamodules.modules.loaders import Feed
+from datamodules.load.batch import image_suffixes
+from datamodules.runtime.loaders import BatchFetcher, TrainLoader
 
 log = logging.getLogger(__name__)
 
@@ -32,50 +32,51 @@ class ThroughputCallback(Callback):
             every_n_steps is None or every_n_steps > 0, "every_n_steps", every_n_steps, "above 0"
         )
         self.every_n_steps, self._hinted = every_n_steps, False
+        self._fetcher: BatchFetcher | None = None  # the one that is being measured
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         codes = vocab_size(trainer) or 0
         self._used = torch.zeros(codes, dtype=torch.bool, device=pl_module.device)
-        self._feed: Any = None
+        self._fetcher = None
         self._batches = self._samples = 0
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._paused = time.perf_counter()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if getattr(self, "_feed", None):
+        if self._fetcher:
             self._began += time.perf_counter() - self._paused
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        feed: Any = getattr(trainer.train_dataloader, "feed", None)
-        if not feed or not trainer.is_global_zero:
+        if not isinstance(trainer.train_dataloader, TrainLoader) or not trainer.is_global_zero:
             return
-        if self._feed != feed:  # its first batch pays for starting the workers
-            self._begin(feed)
+        fetcher = trainer.train_dataloader.fetcher
+        if self._fetcher != fetcher:  # its first batch pays for starting the workers
+            self._begin(fetcher)
             return
         self._batches += 1
         self._samples += len(batch["indices"])
-        for key in ("image_tokens" + role for role in ROLES):
-            if key in batch and len(self._used):
-                self._used.index_fill_(0, batch[key].flatten(), True)
+        if len(self._used):
+            for suffix in image_suffixes(batch, "image_tokens"):
+                self._used.index_fill_(0, batch["image_tokens" + suffix].flatten(), True)
         if self._batches >= (self.every_n_steps or trainer.log_every_n_steps or 50):  # type: ignore[attr-defined]
-            self._report(trainer, feed)
-            self._begin(feed)
+            self._report(trainer, fetcher)
+            self._begin(fetcher)
 
-    def _begin(self, feed: Feed) -> None:
-        self._feed, self._batches, self._samples = feed, 0, 0
-        self._began, self._waited = time.perf_counter(), feed.seconds_waited
+    def _begin(self, fetcher: BatchFetcher) -> None:
+        self._fetcher, self._batches, self._samples = fetcher, 0, 0
+        self._began, self._waited = time.perf_counter(), fetcher.seconds_waited
         self._used.zero_()
 
-    def _report(self, trainer: Trainer, feed: Feed) -> None:
+    def _report(self, trainer: Trainer, fetcher: BatchFetcher) -> None:
         seconds = time.perf_counter() - self._began
-        waiting = (feed.seconds_waited - self._waited) / seconds
+        waiting = (fetcher.seconds_waited - self._waited) / seconds
         metrics = {
             "data/samples_per_second": self._samples * trainer.world_size / seconds,
             "data/wait_share": waiting,
-            "data/bad_records": float(feed.budget.count),
+            "data/bad_records": float(fetcher.bad_records.count),
         }
         if len(self._used):
             metrics["data/codebook_usage"] = self._used.float().mean().item()

@@ -5,17 +5,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Trainer
 
-from datamodules.batch import ROLES, missing_key
+from datamodules.callbacks.encoding import EncodingCallback
 from datamodules.errors import require
-from datamodules.modules.base import BaseDataModule
-from t2i_tokenizers.pixels import to_bytes
+from datamodules.modules.progress import callbacks_of
+from t2i_tokenizers.image_encoders import VQGANEncoder
 from t2i_tokenizers.vqgan import DTYPES, VQGAN
 
 
-class VQGANTokenizationCallback(Callback):
+class VQGANTokenizationCallback(EncodingCallback):
     """Adds `image_tokens` to each batch, or `image_tokens_win` and `image_tokens_lose`.
 
     The VQGAN belongs to the callback, so it is in neither the checkpoint nor the DDP wrapper.
@@ -46,37 +45,17 @@ class VQGANTokenizationCallback(Callback):
     def vqgan(self) -> VQGAN:
         return VQGAN.load(self.checkpoint, self.config)
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.vqgan.to(trainer.strategy.root_device)
-        data = getattr(trainer, "datamodule", None)
-        if isinstance(data, BaseDataModule):
-            for split in (*data._splits.train.values(), *data._splits.val.values()):
-                split.pool.buckets.check_stride(self.vqgan.downsample, "VQGAN")
-
-    def _tokenize(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any
-    ) -> None:
-        roles = [role for role in ROLES if "images" + role in batch]
-        if not roles and not any("image_tokens" + role in batch for role in ROLES):
-            raise missing_key(batch, type(self).__name__, "images")
-        for role in roles:
-            images = batch["images" + role] if self.keep_images else batch.pop("images" + role)
-            if images.dtype in (torch.bfloat16, torch.float16):  # undo the Trainer's rounding
-                images = to_bytes(images)
-            chunks = images.split(self.chunk_size or len(images))
-            tokens = [self.vqgan.encode(chunk, precision=self.precision) for chunk in chunks]  # type: ignore[arg-type]
-            batch["image_tokens" + role] = torch.cat(tokens)
-
-    on_train_batch_start = on_validation_batch_start = _tokenize
-    on_test_batch_start = on_predict_batch_start = _tokenize
+    @property
+    def encoder(self) -> VQGANEncoder:
+        return VQGANEncoder(str(self.checkpoint), self.vqgan, self.precision)  # type: ignore[arg-type]
 
 
-def find_vqgan(trainer: Any) -> VQGAN | None:
-    callbacks = (each for each in trainer.callbacks if isinstance(each, VQGANTokenizationCallback))
-    return next((callback.vqgan for callback in callbacks), None)
+def find_vqgan(trainer: Trainer) -> VQGAN | None:
+    return next((each.vqgan for each in callbacks_of(trainer, VQGANTokenizationCallback)), None)
 
 
-def vocab_size(trainer: Any) -> int | None:
+def vocab_size(trainer: Trainer) -> int | None:
     """The number of image codes in this Trainer's batches: from a packed store, or a VQGAN."""
+    stored = getattr(getattr(trainer, "datamodule", None), "vocab_size", None)
     vqgan = find_vqgan(trainer)
-    return getattr(trainer.datamodule, "vocab_size", None) or (vqgan.vocab_size if vqgan else None)
+    return stored or (vqgan.vocab_size if vqgan else None)

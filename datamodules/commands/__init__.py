@@ -52,11 +52,11 @@ class _Printer(logging.Handler):
 
 def _report_plainly() -> None:
     """This package's logs and warnings are for the user, so they come without a source line."""
-    log = logging.getLogger("datamodules")
-    if not any(isinstance(handler, _Printer) for handler in log.handlers):
-        log.addHandler(_Printer())
-        log.setLevel(logging.INFO)
-        log.propagate = False
+    for log in map(logging.getLogger, ("datamodules", "t2i_tokenizers")):
+        if not any(isinstance(handler, _Printer) for handler in log.handlers):
+            log.addHandler(_Printer())
+            log.setLevel(logging.INFO)
+            log.propagate = False
     usual, package = warnings.formatwarning, os.path.dirname(os.path.dirname(__file__))
 
     def format_warning(message: Any, category: Any, filename: str, *rest: Any, **named: Any) -> str:

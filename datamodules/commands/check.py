@@ -1,4 +1,4 @@
-"""Loads every record as training would, and lists the problems. Exits with 1 on any error.
+"""Loads every record as validation would, and lists the problems. Exits with 1 on any error.
 
 Given both a store and --data, it compares the store with that source.
 """
@@ -13,7 +13,7 @@ from datamodules.commands.options import Parser
 from datamodules.errors import DataError
 
 if TYPE_CHECKING:
-    from datamodules.modules.base import BaseDataModule
+    from datamodules.datasets.base import Dataset
 
 _WARNINGS_SHOWN = 10  # of each kind
 
@@ -30,55 +30,52 @@ def parser() -> Parser:
 
 
 def main(args: list[str]) -> None:
-    options = (own := parser()).parse(args)
+    options = parser().parse(args)
     if options.path is None and options.data is None:
         raise DataError("Give a PATH, or --data CONFIG.")
-    data, source = own.open(options.path if options.data is None else options.data), None
-    if options.path and options.data:
-        from datamodules import PackedDataModule
+    from datamodules.commands.configs import open_data
+    from datamodules.datasets.store import StoreOptions
 
-        data, source = PackedDataModule(options.path), data
+    given = options.path if options.data is None else options.data
+    dataset, source = open_data(given, options.overrides).open_dataset(), None
+    if options.path and options.data:
+        dataset, source = StoreOptions(options.path).open_dataset(), dataset
     if options.write_exclude:
-        _refuse_to_overwrite(options.write_exclude, data)
-    report = _report(data, source)
+        _refuse_to_overwrite(options.write_exclude, dataset)
+    report = _report(dataset, source)
     print(json.dumps(report, indent=1) if options.json else _as_text(report))
     if options.write_exclude:
         from datamodules.sources.exclude import shortest_names, write_list
 
         errors = (p for p in report["problems"] if p["severity"] == "error" and p["file"])
-        sources = [split.source for splits in data._splits for split in splits.values()]
+        sources = [split.source for split in dataset.named_splits.values()]
         write_list(options.write_exclude, shortest_names(sources, [p["file"] for p in errors]))
     if report["errors"]:
         sys.exit(1)
 
 
-def _refuse_to_overwrite(path: Path, data: "BaseDataModule") -> None:
+def _refuse_to_overwrite(path: Path, dataset: "Dataset") -> None:
     from datamodules.sources.exclude import is_list
 
     if not path.parent.is_dir():
         raise DataError(f"There is no folder {path.parent} to write {path.name} into.")
-    if path.exists() and (data.exclude is not None or not is_list(path)):
+    if path.exists() and (dataset.options.exclude is not None or not is_list(path)):
         raise DataError(f"{path} exists, and what it holds would be lost. Name a new file.")
 
 
-def _report(data: "BaseDataModule", packed_from: "BaseDataModule | None") -> dict[str, Any]:
-    from datamodules.inspection import Problem, inspect_splits, inspect_store
+def _report(dataset: "Dataset", packed_from: "Dataset | None") -> dict[str, Any]:
+    from datamodules.runtime.cores import core_count
     from datamodules.store.reader import DamagedStore, StoredSplit
+    from datamodules.tools.check import Problem, inspect_records, inspect_store
 
-    splits, problems = [], list[Problem]()
+    splits, problems, workers = {}, list[Problem](), dataset.options.num_workers
     try:
-        splits = [
-            (f"{name} {number}" if data._is_mix else name, split)
-            for name, own in data._splits._asdict().items()
-            for number, split in own.items()
-        ]
-        sources = (split.source for _, split in splits)
+        splits = dataset.named_splits
+        sources = (split.source for split in splits.values())
         for store in {source.store for source in sources if isinstance(source, StoredSplit)}:
             problems += inspect_store(store, packed_from)
         if not any(problem.kind == "checksum" for problem in problems):
-            problems += inspect_splits(
-                splits, data._cores if data.num_workers is None else data.num_workers
-            )
+            problems += inspect_records(dataset, core_count() if workers is None else workers)
     except DamagedStore as error:
         problems.append(Problem("error", "checksum", str(error)))
     errors = sum(problem.severity == "error" for problem in problems)
@@ -87,10 +84,10 @@ def _report(data: "BaseDataModule", packed_from: "BaseDataModule | None") -> dic
             name: {
                 "source": split.source.name,
                 "layout": split.source.layout,
-                "records": len(split.pool.records),
+                "records": len(split.records),
                 "left_out": dict(+split.source.left_out),
             }
-            for name, split in splits
+            for name, split in splits.items()
         },
         "errors": errors,
         "warnings": len(problems) - errors,

@@ -12,12 +12,14 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules.commands.options import ShortErrors
-from datamodules.config_files import data_section, find_config
+from datamodules.datasets.images import ImageDataset
 from datamodules.errors import DataError, nearest
+from datamodules.io.configs import data_section, find_config
+from datamodules.io.storage import DataPath
 from datamodules.modules.base import BaseDataModule
 from datamodules.sources.index import NoRecords
 from datamodules.sources.records import NoPairs
-from datamodules.store.manifest import is_store
+from datamodules.store.info import is_store
 
 log = logging.getLogger(__name__)
 
@@ -69,15 +71,17 @@ def open_data(given: str, overrides: Sequence[str]) -> BaseDataModule:
 
 def section_for(path: str, overrides: Sequence[str]) -> dict[str, Any]:
     """The data config that reads what lies at a path."""
-    root = Path(path).expanduser()
+    root = DataPath.of(path)
     if is_store(root):
         return _section("PackedDataModule", root=path)
     if (root / "img_text_pair.jsonl").is_file():
         return _section("JDBFeatureDataModule", root=path)
-    if any(next((root / split).glob("[0-9]*_[0-9].npy"), None) for split in ("train", "val")):
+    if any(root.glob(f"{split}/[0-9]*_[0-9].npy") for split in ("train", "val")):
         return _section("MSCOCOFeatureDataModule", root=path)
+    dataset = _build(pairs := _section("DPOPairDataModule", train=path), overrides).open_dataset()
+    assert isinstance(dataset, ImageDataset)
     try:
-        _build(pairs := _section("DPOPairDataModule", train=path), overrides)._open()
+        dataset.open_source("train")
     except (NoPairs, NoRecords):
         return _section("ImageTextDataModule", train=path)
     return pairs

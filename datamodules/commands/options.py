@@ -3,12 +3,9 @@
 import argparse
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from datamodules.errors import DataError, nearest
-
-if TYPE_CHECKING:
-    from datamodules.modules.base import BaseDataModule
 
 
 class ShortErrors:
@@ -41,14 +38,9 @@ class Parser(ShortErrors, argparse.ArgumentParser):
         self.option("data", text, metavar="CONFIG", required=required)
 
     def parse(self, args: Sequence[str]) -> argparse.Namespace:
-        """`--data.NAME VALUE` pairs are set aside, for `open`."""
-        own, self._overrides = split_overrides(args)
-        return self.parse_args(own)
-
-    def open(self, given: str) -> "BaseDataModule":
-        from datamodules.commands.configs import open_data
-
-        return open_data(given, self._overrides)
+        """`--data.NAME VALUE` pairs are set aside, as `overrides`."""
+        own, overrides = split_overrides(args)
+        return self.parse_args(own, argparse.Namespace(overrides=overrides))
 
 
 def split_overrides(args: Sequence[str]) -> tuple[list[str], list[str]]:

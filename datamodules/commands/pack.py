@@ -46,14 +46,15 @@ def parser() -> Parser:
 
 
 def main(args: list[str]) -> None:
-    options = (own := parser()).parse(args)
-    data = own.open(options.data)
+    options = parser().parse(args)
     from lightning.fabric import Fabric
 
-    from datamodules.config_files import find_config
+    from datamodules.commands.configs import open_data
+    from datamodules.io.configs import find_config
     from datamodules.pack.encoders import Settings
     from datamodules.pack.packer import pack
 
+    data = open_data(options.data, options.overrides)
     settings = Settings(**{field.name: getattr(options, field.name) for field in fields(Settings)})
     strategy = "ddp" if options.devices * options.num_nodes > 1 else "auto"
     try:
@@ -68,10 +69,11 @@ def main(args: list[str]) -> None:
     fabric.launch()
     root = Path(options.out).expanduser().absolute()
     pack(
-        data,
+        data.open_dataset(),
         root,
         settings,
         fabric.device,
+        source_name=type(data).__name__,
         config=find_config(options.data),
         shard_size=options.shard_size,
     )

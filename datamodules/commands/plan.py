@@ -18,15 +18,16 @@ def parser() -> Parser:
 
 
 def main(args: list[str]) -> None:
-    options = (own := parser()).parse(args)
-    data = own.open(options.data)
+    options = parser().parse(args)
+    from datamodules.commands.configs import open_data
     from datamodules.plan.summary import summarize
 
-    plan = data._schedule().epoch(options.epoch, data._batching(options.world_size))
+    dataset = open_data(options.data, options.overrides).open_dataset()
+    plan = dataset.plan(options.epoch, options.world_size)
     sources: list[dict[str, Any]] = [
         {"source": split.source.name}
-        | summarize(plan[plan.table["source"] == number], split.pool, split.source.sizes())
-        for number, split in data._splits.train.items()
+        | summarize(plan.of_source(number), split.records, split.source.sizes())
+        for number, split in dataset.splits.train.items()
     ]
     report = {
         "world_size": options.world_size,

@@ -31,22 +31,23 @@ def parser() -> Parser:
 
 
 def main(args: list[str]) -> None:
-    options = (own := parser()).parse(args)
+    options = parser().parse(args)
     if options.ckpt_path and (options.step is not None or options.world_size):
         raise DataError("--ckpt_path gives the step and the world size. Leave those out.")
-    data = own.open(options.data)
-    from datamodules import preview
+    from datamodules.commands.configs import open_data
+    from datamodules.tools import preview
 
+    dataset = open_data(options.data, options.overrides).open_dataset()
     if options.ckpt_path:
-        steps = preview.steps_before(data, options.ckpt_path, options.batches or 2)
+        steps = preview.steps_before(dataset, options.ckpt_path, options.batches or 2)
     else:
         steps = preview.steps_from(
-            data, options.step or 0, options.world_size or 1, options.batches or 1
+            dataset, options.step or 0, options.world_size or 1, options.batches or 1
         )
     ranks = len(steps[0][1].indices)
     require(options.rank < ranks, "--rank", options.rank, f"below the world size, {ranks}")
     painter = preview.Painter.load(options.vqgan, options.vqgan_config, options.vae)
-    sheet = painter.sheet(data, steps, options.rank)
+    sheet = painter.sheet(dataset, steps, options.rank)
     try:
         sheet.save(options.out)
     except (OSError, ValueError) as error:

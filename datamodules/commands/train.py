@@ -16,7 +16,6 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from datamodules.batch import remedy_for
 from datamodules.callbacks.throughput import ThroughputCallback
 from datamodules.callbacks.vqgan import VQGANTokenizationCallback
 from datamodules.commands.configs import (
@@ -26,6 +25,7 @@ from datamodules.commands.configs import (
 )
 from datamodules.commands.train_arguments import expand
 from datamodules.errors import DataError, gist
+from datamodules.load.batch import remedy_for
 
 log = logging.getLogger(__name__)
 

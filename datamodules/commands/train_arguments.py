@@ -8,8 +8,8 @@ from pathlib import Path
 
 from datamodules.commands.configs import section_for
 from datamodules.commands.options import split_overrides
-from datamodules.config_files import find_config, read_config
 from datamodules.errors import DataError
+from datamodules.io.configs import find_config, read_config
 
 
 def expand(args: list[str]) -> list[str]:

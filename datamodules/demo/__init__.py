@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
+from datamodules.datasets.features import MSCOCOOptions
 from datamodules.demo.features import write_feature_sets
 from datamodules.demo.layouts import write_images, write_other_layouts, write_pairs
 from datamodules.demo.shapes import scenes
 from datamodules.demo.vqgan import write_vqgan
 from datamodules.errors import DataError
-from datamodules.modules.features import MSCOCOFeatureDataModule
 from datamodules.pack.encoders import Settings
 from datamodules.pack.packer import pack
 
@@ -35,8 +35,9 @@ def make_demo(folder: Path) -> None:
         write_feature_sets(work, drawn[:160])
         write_vqgan(work / "vqgan", drawn)
         with contextlib.chdir(work):  # so that the store finds its source after the move
-            features = MSCOCOFeatureDataModule("mscoco_features")
-            pack(features, work / "packed", Settings(), torch.device("cpu"), quiet=True)
+            features = MSCOCOOptions("mscoco_features").open_dataset()
+            name, cpu = "MSCOCOFeatureDataModule", torch.device("cpu")
+            pack(features, work / "packed", Settings(), cpu, source_name=name, quiet=True)
         (work / _MARKER).touch()
         work.chmod(0o755)
         work.rename(folder)

@@ -1,1 +1,1 @@
-"""From a step of the plan to a batch. Pixels stay uint8."""
+"""From records to samples, and from samples to a batch. Pixels stay uint8."""

@@ -7,7 +7,7 @@ import simplejpeg
 from PIL import Image
 
 from datamodules.errors import gist
-from datamodules.limits import Limits
+from datamodules.io.limits import Limits
 from datamodules.sources.headers import DAMAGE, Picture, damaged, open_image, orientation
 
 Colour = tuple[int, int, int]

@@ -1,59 +1,75 @@
-"""Batches from a feature set's .npy files."""
+"""Records of a feature set, read from its .npy files."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
-import torch
+import numpy as np
 
-from datamodules.batch import SINGLE
-from datamodules.load.images import Pixels
-from datamodules.load.latents import sample_latents
-from datamodules.load.memory import allocate
-from datamodules.load.rows import Rows
-from datamodules.sources.features import FeatureSource, Text
+from datamodules.errors import BadRecord
+from datamodules.load.geometry import View
+from datamodules.load.images import ImageReader
+from datamodules.load.readers import ImageOrigin, LatentScaling, Reader
+from datamodules.plan.buckets import Size
+from datamodules.sources.features import EmptyContext, FeatureSource
+from datamodules.sources.fields import MOMENTS, Text
 
 
 @dataclass(frozen=True)
-class FeatureBuilder:
+class FeatureReader(Reader):
     source: FeatureSource
-    latent_scaling: tuple[float, float]  # (scale, shift)
-    empty: Text | None
-    pixels: Pixels | None = None
-    resolution: int = 0  # of the pixels
-    heavy: ClassVar = True
-    fixed_caption: ClassVar = -1  # as in CrossFlow's test order
+    latent_scaling: LatentScaling
+    empty_context: EmptyContext
+    resolution: int = 0  # of the pixels, if the source has pictures
+    fixed_caption = -1  # as in CrossFlow's test order
 
-    def __call__(self, rows: Rows) -> dict[str, Any]:
-        usual_moments, usual_text = self.source.example
-        size = (self.resolution, self.resolution)
-        batch = self.pixels.allocate(len(rows), size) if self.pixels else {}
-        for key, array in {"latent_moments": usual_moments, **usual_text.arrays}.items():
-            dtype = torch.float32 if array.dtype.kind == "f" else torch.int64
-            batch[key] = allocate((len(rows), *array.shape), dtype)
-        prompts: list[Any] = [None] * len(rows)
-        captions: list[Any] = [None] * len(rows)
+    def record(self, index: int) -> "FeatureRecord":
+        return FeatureRecord(self.source, index, (self.resolution, self.resolution))
 
-        def read(row: int, index: int) -> None:
-            count = self.source.caption_count(index)
-            chosen = int(rows.caption(index, count, self.fixed_caption)[0])
-            moments, texts = self.source.read(index, [chosen] if rows.training else range(count))
-            text = texts[0 if rows.training else chosen]
-            if self.empty and rows.dropped(index)[0]:
-                text = self.empty
-            batch["latent_moments"].numpy()[row] = moments
-            for key in usual_text.arrays:
-                batch[key].numpy()[row] = text.arrays[key]
-            prompts[row], captions[row] = text.prompt, [each.prompt for each in texts]
-            if self.pixels:
-                self.pixels.fill(batch, rows, row, index, size)
+    def empty_text(self) -> Text | None:
+        """The empty context, if there is one and it is shaped like the captions."""
+        empty, usual = self.empty_context.text, self.source.example.text
+        if empty is None or not empty.shapes.items() >= usual.shapes.items():
+            return None
+        prompt = None if usual.prompt is None else ""
+        return Text(prompt, {name: empty.arrays[name] for name in usual.arrays})
 
-        rows.read_each(read)
-        batch["latents"] = sample_latents(
-            batch["latent_moments"], rows, SINGLE, *self.latent_scaling
-        )
-        if usual_text.prompt is not None:
-            batch |= {"prompts": prompts} | ({} if rows.training else {"captions": captions})
-        return batch
-
-    def meanings(self) -> dict[str, object]:
+    def conventions(self) -> dict[str, object]:
         return {"latent scale and shift": self.latent_scaling}
+
+
+class FeatureRecord:
+    label = -1
+
+    def __init__(self, source: FeatureSource, index: int, picture_size: Size) -> None:
+        self._source, self._index, self._picture_size = source, index, picture_size
+        self._files = source.open(index)
+        self._picture = ImageReader(source.images).record(index) if source.images else None
+        self.caption_count = self._files.caption_count
+
+    def image(self, slot: int, size: Size | None, view: View) -> dict[str, np.ndarray]:
+        arrays = {MOMENTS.name: self._moments()}
+        if self._picture:
+            arrays |= self._picture.image(slot, self._picture_size, view)
+        return arrays
+
+    def text(self, number: int) -> Text:
+        text = self._files.text(number)
+        self._check(text.shapes, self._source.example.text.shapes)
+        return text
+
+    def image_origin(self, slot: int, size: Size | None) -> ImageOrigin:
+        pixels = (
+            self._picture.image_origin(slot, self._picture_size).inputs if self._picture else {}
+        )
+        return ImageOrigin({**pixels, MOMENTS.name: [self._moments()]})
+
+    def _moments(self) -> np.ndarray:
+        moments = self._files.moments()
+        self._check(moments.shape, self._source.example.moments.shape)
+        return moments
+
+    def _check(self, shape: object, usual: object) -> None:
+        if shape != usual:
+            raise BadRecord(
+                f"{self._source.describe(self._index)}: its features are {shape}, but the other "
+                f"records' are {usual}. Extract it again, or exclude it."
+            )

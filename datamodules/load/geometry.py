@@ -1,7 +1,7 @@
 """Scales an image to cover its bucket, and crops it. Nothing is ever stretched."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +11,7 @@ from torch.nn.functional import interpolate
 from datamodules.plan.buckets import Size
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     """Which part of an image to take. It is relative, so images of any size can share it."""
 
     place: tuple[float, float] | None = None  # (down, across), each in [0, 1); None is the centre

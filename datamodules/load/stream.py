@@ -7,11 +7,12 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from datamodules.batch import Batch
 from datamodules.errors import DataError, require
-from datamodules.limits import Limits
+from datamodules.io.limits import Limits
+from datamodules.load.batch import Batch
 from datamodules.load.decode import decode
-from datamodules.load.geometry import View, cover
+from datamodules.load.geometry import View
+from datamodules.load.images import fitted
 from datamodules.plan.buckets import Buckets, BucketSpec
 from datamodules.sources.layouts.dataset import as_picture
 
@@ -34,8 +35,8 @@ def bucket_stream(
         except DataError as error:
             raise DataError(f"Item {index} of the stream: {error}") from error
         size = choices.sizes[choices.assign(np.array([pixels.shape[:2]]))[0]]
-        crop, offsets = cover(pixels, size, View())
-        row = {"images": crop.copy(), "original_sizes": pixels.shape[:2], "crop_offsets": offsets}
+        row: dict[str, Any] = fitted(pixels, size, View())
+        row["images"] = row["images"].transpose(1, 2, 0).copy()  # without the uncropped image
         is_label = isinstance(text, Integral | torch.Tensor)
         row |= {"labels": int(text)} if is_label else {"prompts": text}
         waiting.setdefault(size, []).append(row | {"indices": index})

@@ -1,1 +1,1 @@
-"""The DataModules, and all that knows about Lightning, ranks and checkpoints."""
+"""The DataModules: thin adapters from datasets to Lightning."""

@@ -9,40 +9,49 @@ epochs, or between two batches. From then on the loader simply follows them.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from datamodules.modules.position import Position, Run, find_state
+from datamodules.datasets.stream import TrainingStream
+from datamodules.plan.position import Position, find_state
+from datamodules.runtime.loaders import TrainLoader
 
 _COUNTS = ("ready", "started", "processed", "completed")
+
+C = TypeVar("C", bound=Callback)
+
+
+def callbacks_of(trainer: Trainer, kind: type[C]) -> list[C]:
+    return [each for each in trainer.callbacks if isinstance(each, kind)]  # type: ignore[attr-defined]
 
 
 class TrainerProgress(Callback):
     """A DataModule adds one to its Trainer, since only callbacks are shown the whole checkpoint."""
 
-    run: Callable[[], Run]
-
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
+        self._open_stream: Callable[[], TrainingStream]
+        self._trained_on: TrainingStream | None = None
         self._resumed = Position()
         self._epochs_behind = 0  # the data's epochs count from where it last started afresh
         # The loggers' step of the next batch. Lightning's own count drifts at a resume.
         self._logger_step: int | None = 0
 
     @classmethod
-    def of(cls, trainer: Any) -> "TrainerProgress | None":
-        callbacks = trainer.callbacks if trainer else ()
-        return next((callback for callback in callbacks if isinstance(callback, cls)), None)
+    def of(cls, trainer: Trainer | None) -> "TrainerProgress | None":
+        return next(iter(callbacks_of(trainer, cls)), None) if trainer else None
 
     @classmethod
-    def attach(cls, trainer: Any, run: Callable[[], Run]) -> None:
+    def attach(cls, trainer: Trainer, open_stream: Callable[[], TrainingStream]) -> None:
         if (progress := cls.of(trainer)) is None:
-            trainer.callbacks.insert(0, progress := cls(trainer))
-        progress.run = run
+            trainer.callbacks.insert(0, progress := cls(trainer))  # type: ignore[attr-defined]
+        progress.begin_fit(open_stream)
 
-    def start(self) -> Position:
-        """Where the pass that is asking for its first batch begins."""
+    def begin_fit(self, open_stream: Callable[[], TrainingStream]) -> None:
+        self._open_stream, self._trained_on = open_stream, None
+
+    def start(self, stream: TrainingStream) -> Position:
         trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
         step = loop.batch_progress.current.ready
         if step >= trainer.num_training_batches and not loop.restarting:
@@ -58,7 +67,11 @@ class TrainerProgress(Callback):
     def note(self, position: Position) -> None:
         """Lightning does the counting."""
 
-    def reached(self) -> Position:
+    def state(self) -> dict[str, Any]:
+        """Of the stream that the last batch came from, whatever the options say now."""
+        return (self._trained_on or self._open_stream()).save(self._reached())
+
+    def _reached(self) -> Position:
         epochs = self._trainer.fit_loop.epoch_progress.current
         batches = self._trainer.fit_loop.epoch_loop.batch_progress
         step = batches.current.processed  # type: ignore[attr-defined]
@@ -70,6 +83,8 @@ class TrainerProgress(Callback):
         return replace(self._at(started - 1, step), finished=finished)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if isinstance(trainer.train_dataloader, TrainLoader):
+            self._trained_on = trainer.train_dataloader.stream
         if trainer.fit_loop.is_resuming and self._logger_step is not None:
             trainer.fit_loop.epoch_loop._batches_that_stepped = self._logger_step
 
@@ -89,7 +104,7 @@ class TrainerProgress(Callback):
         if trainer.state.fn != "fit" or "loops" not in checkpoint:
             return
         loop, state = checkpoint["loops"]["fit_loop"], find_state(checkpoint)
-        position = self.run().restore(state)
+        position = self._open_stream().restore(state)
         self._logger_step = (state or {}).get("logger_step")
         if state and position:
             self._resumed, self._epochs_behind = position, state.get("epochs_behind", 0)

@@ -1,1 +1,1 @@
-"""`t2i pack`: surveys a source, encodes what the store lacks, and commits a new index."""
+"""`t2i pack`: hashes a dataset, encodes what the store lacks, and commits a new index."""

@@ -1,40 +1,43 @@
 """Encodes the items that a store lacks into new shards."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
 from datamodules.errors import BadRecord
-from datamodules.load.workers import Workers
-from datamodules.pack.contents import Contents, Item
-from datamodules.pack.jobs import Job
-from datamodules.pack.ledger import Place
-from datamodules.store.shards import serialize, smallest_type
+from datamodules.pack.database import Place
+from datamodules.pack.encoders import describe
+from datamodules.pack.items import DatasetItems, Item
+from datamodules.runtime.workers import map_in_threads
+from datamodules.sources.fields import PIXELS
+from datamodules.store.shards import narrowed, serialize
 from datamodules.store.writer import StoreWriter
+
+Row = dict[str, torch.Tensor]  # one item's arrays, by name
 
 
 @dataclass
 class ShardMaker:
-    contents: Contents
+    items: DatasetItems
     writer: StoreWriter
     batch_size: int
     threads: int
 
-    def run(self, job: Job, progress: Any) -> list[Place]:
-        """Writes the job's shard."""
-        items, places = list(map(Item._make, job.items)), []
+    def run(self, items: list[Item], is_image: bool, tick: Callable[[], object]) -> list[Place]:
+        """Writes one shard of images, or of texts. `tick` is called for each item."""
+        places = []
         # Items of one job have one form, but for the odd preview prompt of another length.
-        forms: dict[str, list[tuple[Item, dict[str, torch.Tensor]]]] = defaultdict(list)
-        for item, result in self._encoded(items, job.is_image):
-            if isinstance(result, BadRecord):
-                places.append(Place(item.key, problem=str(result)))
+        forms: dict[str, list[tuple[Item, Row]]] = defaultdict(list)
+        for item, loaded in self._encoded(items, is_image):
+            row = loaded if isinstance(loaded, BadRecord) else self._cast(item, loaded)
+            if isinstance(row, BadRecord):
+                places.append(Place(item.key, problem=str(row)))
             else:
-                forms[_form(result)].append((item, result))
-            progress.update()
+                forms[_form(row)].append((item, row))
+            tick()
         for rows in forms.values():
             keys = [item.key for item, _ in rows]
             tensors = {
@@ -44,36 +47,51 @@ class ShardMaker:
             places += [Place(key, file, row) for row, key in enumerate(keys)]
         return places
 
-    def _encoded(self, items: list[Item], is_image: bool) -> Iterator[tuple[Item, Any]]:
-        def load(batch: Sequence[Item]) -> list[tuple[Item, Any]]:
+    def row_bytes(self, candidates: Iterator[Item], is_image: bool) -> int:
+        """What one of these items takes in a shard, found by encoding the first that loads."""
+        float_bytes = getattr(torch, self.items.settings.dtype).itemsize
+        for item in candidates:
+            ((_, row),) = self._encoded([item], is_image)
+            if not isinstance(row, BadRecord):
+                stacked = (self._stack(name, [value]) for name, value in row.items())
+                sizes = (
+                    x.numel() * float_bytes if x.is_floating_point() else x.nbytes for x in stacked
+                )
+                return len(item.key) // 2 + sum(sizes)
+        return 1
+
+    def _encoded(self, items: list[Item], is_image: bool) -> Iterator[tuple[Item, Row | BadRecord]]:
+        def load(batch: Sequence[Item]) -> list[tuple[Item, Row | BadRecord]]:
             return [(item, self._load(item, is_image)) for item in batch]
 
         batches = [items[at : at + self.batch_size] for at in range(0, len(items), self.batch_size)]
-        for loaded in Workers(load, self.threads, processes=False).map(batches):
-            good = [row for _, row in loaded if not isinstance(row, BadRecord)]
-            for key, values in self._run_encoders(good, is_image).items() if good else ():
-                for row, value in zip(good, values.cpu(), strict=True):
-                    row[key] = value
-            for item, row in loaded:
-                yield item, row if isinstance(row, BadRecord) else self._cast(item, row)
+        for loaded in map_in_threads(load, batches, self.threads):
+            if good := [row for _, row in loaded if not isinstance(row, BadRecord)]:
+                self._run_encoders(good, is_image)
+            yield from loaded
 
-    def _load(self, item: Item, is_image: bool) -> dict[str, torch.Tensor] | BadRecord:
+    def _load(self, item: Item, is_image: bool) -> Row | BadRecord:
         try:
-            arrays = self.contents.image(item) if is_image else self.contents.text(item)
+            arrays = self.items.image(item) if is_image else self.items.text(item).arrays
         except BadRecord as error:
             return error
         return {key: torch.from_numpy(np.array(value, order="C")) for key, value in arrays.items()}
 
-    def _run_encoders(self, rows: list[dict[str, Any]], is_image: bool) -> dict[str, torch.Tensor]:
-        encoders = self.contents.encoders
-        if is_image and self.contents.encodes_images:
-            return encoders.images(torch.stack([row.pop("images") for row in rows]))
-        if not is_image and encoders.text_model is not None:
-            return encoders.texts({key: torch.stack([row[key] for row in rows]) for key in rows[0]})
-        return {}
+    def _run_encoders(self, rows: list[Row], is_image: bool) -> None:
+        """Adds their outputs to the rows. Pixels that are encoded are not stored."""
+        encoders = self.items.image_encoders if is_image else self.items.text_encoders
+        names = {name for encoder in encoders for name in encoder.takes}
+        batch = {name: torch.stack([row[name] for row in rows]) for name in names}
+        for encoder in encoders:
+            for name, values in encoder.encode(batch).items():
+                for row, value in zip(rows, values.cpu(), strict=True):
+                    row[name] = value
+        if PIXELS.name in names:
+            for row in rows:
+                del row[PIXELS.name]
 
-    def _cast(self, item: Item, row: dict[str, torch.Tensor]) -> dict[str, Any] | BadRecord:
-        settings = self.contents.encoders.settings
+    def _cast(self, item: Item, row: Row) -> Row | BadRecord:
+        settings = self.items.settings
         for key, value in row.items():
             if value.is_floating_point():
                 row[key] = value.to(getattr(torch, settings.dtype))
@@ -89,21 +107,13 @@ class ShardMaker:
                     cause = (
                         f"came from the encoder with NaN or inf. {remedy}, or exclude the record."
                     )
-                return BadRecord(f"{self.contents.describe(item)}: its {key} {cause}")
+                return BadRecord(f"{self.items.describe(item)}: its {key} {cause}")
         return row
 
     def _stack(self, name: str, values: list[torch.Tensor]) -> torch.Tensor:
-        stacked = torch.stack(values)
-        if stacked.dtype != torch.int64:
-            return stacked
-        if name == "image_tokens":
-            return stacked.to(
-                smallest_type(self.contents.encoders.record["vqgan"]["vocab_size"] - 1)
-            )
-        if name in ("input_ids", "attention_mask") and stacked.min() >= 0:
-            return stacked.to(smallest_type(int(stacked.max())))
-        return stacked.to(torch.int32)
+        vocab_size = describe(self.items.encoders).get("vqgan", {}).get("vocab_size")
+        return narrowed(name, torch.stack(values), vocab_size)
 
 
-def _form(row: dict[str, torch.Tensor]) -> str:
+def _form(row: Row) -> str:
     return repr(sorted((key, value.shape) for key, value in row.items()))

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from datamodules.errors import DataError
-from datamodules.pack.contents import Contents
-from datamodules.pack.ledger import TEXTS, Ledger
+from datamodules.pack.database import TEXTS, PackDatabase
+from datamodules.pack.encode import ShardMaker
 
 log = logging.getLogger(__name__)
 
@@ -26,18 +26,19 @@ class Job(NamedTuple):
     bytes: int
 
 
-def make_jobs(contents: Contents, ledger: Ledger, shard_size: int | None) -> Iterator[Job]:
-    for bucket in sorted(ledger.counts(), key=lambda each: each == TEXTS):
-        weigh = contents.text_bytes if bucket == TEXTS else contents.image_bytes
-        items = ledger.lacking(bucket)
-        for first in items:
-            each = weigh(first)
-            rows = shard_size or min(max(1, _SHARD_BYTES // each), _SHARD_ROWS)
-            piece = [first, *islice(items, rows - 1)]
-            yield Job(bucket != TEXTS, piece, each * len(piece))
+def make_jobs(maker: ShardMaker, database: PackDatabase, shard_size: int | None) -> Iterator[Job]:
+    for bucket in sorted(database.counts(), key=lambda each: each == TEXTS):
+        is_image = bucket != TEXTS
+        each = maker.row_bytes(database.lacking(bucket), is_image)
+        rows = shard_size or min(max(1, _SHARD_BYTES // each), _SHARD_ROWS)
+        items = database.lacking(bucket)
+        while piece := list(islice(items, rows)):
+            yield Job(is_image, piece, each * len(piece))
 
 
-def announced(jobs: Iterator[Job], ledger: Ledger, root: Path, quiet: bool) -> Iterator[Job]:
+def announced(
+    jobs: Iterator[Job], database: PackDatabase, root: Path, quiet: bool
+) -> Iterator[Job]:
     """The jobs; and after the last, before any has begun, a refusal if they cannot fit."""
     images = texts = size = 0
     for job in jobs:
@@ -45,7 +46,7 @@ def announced(jobs: Iterator[Job], ledger: Ledger, root: Path, quiet: bool) -> I
         texts += len(job.items) * (not job.is_image)
         size += job.bytes
         yield job
-    counts, free = ledger.counts(), shutil.disk_usage(root).free
+    counts, free = database.counts(), shutil.disk_usage(root).free
     all_texts = counts.pop(TEXTS, 0)
     if not quiet:
         log.info(

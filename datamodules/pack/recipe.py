@@ -10,33 +10,37 @@ from typing import Any
 
 import torch
 
-import datamodules
-from datamodules.config_files import data_section
+from datamodules.datasets.base import Dataset, Options
+from datamodules.datasets.features import JDBOptions, MSCOCOOptions
+from datamodules.datasets.images import ImageOptions, PairOptions
 from datamodules.errors import DataError, gist
-from datamodules.load.cores import core_count
-from datamodules.pack.contents import EXTRAS
-from datamodules.pack.encoders import Encoders, Settings
-from datamodules.pack.kinds import contents_of
-from datamodules.pack.survey import survey, survey_tasks
+from datamodules.io.configs import data_section
+from datamodules.pack.encoders import Settings, describe
+from datamodules.pack.hashing import hash_records, hashing_tasks
+from datamodules.pack.items import EXTRAS, DatasetItems
+from datamodules.runtime.cores import core_count
 from datamodules.store.reader import Store, StoredSplit
 
 # A store is data, so it may name only these, and never a class path.
-_SOURCES = (
-    "ImageTextDataModule",
-    "DPOPairDataModule",
-    "MSCOCOFeatureDataModule",
-    "JDBFeatureDataModule",
-)
+_SOURCES: dict[str, type[Options]] = {
+    "ImageTextDataModule": ImageOptions,
+    "DPOPairDataModule": PairOptions,
+    "MSCOCOFeatureDataModule": MSCOCOOptions,
+    "JDBFeatureDataModule": JDBOptions,
+}
 
 
-def recipe_of(data: Any, settings: Settings, root: Path, config: Path | None) -> dict[str, Any]:
+def recipe_of(
+    name: str | None, options: Options, settings: Settings, root: Path, config: Path | None
+) -> dict[str, Any]:
+    """`name` is that of the DataModule's class."""
     recipe = {
         "settings": asdict(settings),
         "folder": os.path.relpath(Path.cwd(), root.resolve()),  # where relative paths start
     }
     source = {
-        "name": type(data).__name__,
-        "arguments": {name: getattr(data, name) for name in data._option_fields},
+        "name": name,
+        "arguments": options.option_values(),
         "config": config and {"path": config, "arguments": _arguments_in(config)},
     }
     with contextlib.suppress(TypeError):  # an object, such as a data set, that JSON cannot hold
@@ -44,35 +48,35 @@ def recipe_of(data: Any, settings: Settings, root: Path, config: Path | None) ->
     return recipe
 
 
-def stale(store: Store, data: Any = None) -> Iterator[str]:
-    """How the store differs from a pack of `data` now; by default, of the source that it names."""
-    manifest, recipe = store.manifest, store.manifest.recipe
+def stale(store: Store, dataset: Dataset | None = None) -> Iterator[str]:
+    """How the store differs from a pack of `dataset` now; by default, of the source that it names."""
+    info, recipe = store.info, store.info.recipe
     try:
-        folder = store.root.resolve() / recipe["folder"]
+        folder = Path(str(store.root)).resolve() / recipe["folder"]
         with contextlib.chdir(folder if folder.is_dir() else "."):
-            encoders = Encoders(Settings(**recipe["settings"]), torch.device("cpu"))
-            contents = contents_of(data or _source(recipe.get("source")), encoders)
-            extras = contents.survey(EXTRAS, 0)["texts"]
+            dataset = dataset or _source(recipe.get("source"))
+            items = DatasetItems(dataset, Settings(**recipe["settings"]), torch.device("cpu"))
+            extras = items.hash_record(EXTRAS, 0)["texts"]
     except (KeyError, TypeError) as error:
         raise DataError(f"Its recipe is damaged ({gist(error)}).") from error
-    for name, now in encoders.record.items():
-        if now["digest"] != manifest.encoders[name]["digest"]:
+    for name, now in describe(items.encoders).items():
+        if now["digest"] != info.encoders[name]["digest"]:
             yield f"The weights of the {name} {now['name']} have changed."
     scaling = "the latent scale and shift"
-    before = manifest.preprocessing | {scaling: [manifest.latent_scale, manifest.latent_shift]}
-    settings = contents.preprocessing | {scaling: contents.latent_scaling}
+    before = info.preprocessing | {scaling: [info.latent_scale, info.latent_shift]}
+    settings = items.preprocessing | {scaling: items.latent_scaling}
     for name, value in json.loads(json.dumps(settings)).items():
         if value != (then := before[name]):
             yield f"It was packed with other settings: {name} was {then}, and is now {value}."
-    ids = [n for n in (manifest.empty_prompt, *manifest.preview_prompts) if n is not None]
+    ids = [n for n in (info.empty_prompt, *info.preview_prompts) if n is not None]
     if extras != list(map(store.text_key, ids)):
         yield "The empty prompt or the preview prompts have changed."
-    stored = {name: StoredSplit(store, name).content_hashes() for name in manifest.splits}
-    for row in survey(contents, survey_tasks(contents), core_count(), quiet=False):
+    stored = {name: StoredSplit(store, name).content_hashes() for name in info.splits}
+    for row in hash_records(items, hashing_tasks(items), core_count(), quiet=False):
         if row["split"] != EXTRAS:
             then = stored.get(row["split"], {}).pop(row["index"], None)
             if then != row.get("hash"):
-                where = contents.splits[row["split"]].source.describe(row["index"])
+                where = items.splits[row["split"]].source.describe(row["index"])
                 change = "it or its caption has changed" if then else "it is not in the store"
                 yield f"{where}: {change}."
     for name, gone in stored.items():
@@ -80,8 +84,8 @@ def stale(store: Store, data: Any = None) -> Iterator[str]:
             yield f"{len(gone)} of the store's {name} records are no longer in the source."
 
 
-def _source(source: dict[str, Any] | None) -> Any:
-    """The DataModule that was packed, with any edits made to its config file since."""
+def _source(source: dict[str, Any] | None) -> Dataset:
+    """The dataset that was packed, with any edits made to its config file since."""
     if not source or source["name"] not in _SOURCES:
         raise DataError("It does not say how to open it. Name it: t2i check STORE --data CONFIG.")
     name, arguments, config = source["name"], dict(source["arguments"]), source["config"] or {}
@@ -90,7 +94,7 @@ def _source(source: dict[str, Any] | None) -> Any:
         for removed in then.keys() - now.keys():
             arguments.pop(removed, None)
         arguments |= {key: value for key, value in now.items() if then.get(key) != value}
-    return getattr(datamodules, name)(**arguments)
+    return _SOURCES[name](**arguments).open_dataset()
 
 
 def _arguments_in(config: Path) -> dict[str, Any]:

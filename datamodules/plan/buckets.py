@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -41,7 +42,7 @@ class Buckets:
         sets.sort(key=lambda sizes: -sum(h * w for h, w in sizes) / len(sizes))
         return cls(tuple(tuple(sorted(sizes, key=lambda s: s[1] / s[0])) for sizes in sets))
 
-    @property
+    @cached_property
     def sizes(self) -> list[Size]:
         return [size for sizes in self.sets for size in sizes]
 
@@ -53,13 +54,9 @@ class Buckets:
             range(stop - len(sizes), stop) for sizes, stop in zip(self.sets, stops, strict=True)
         ]
 
-    def check_stride(self, stride: int, model: str) -> None:
-        for height, width in self.sizes:
-            if height and (height % stride or width % stride):
-                raise DataError(
-                    f"The bucket {height}x{width} is not a multiple of the {model}'s stride, "
-                    f"{stride}. Choose buckets whose sides are."
-                )
+    def moved_into(self, bucket_set: range) -> np.ndarray:
+        """For every bucket, the one of nearest shape in that set."""
+        return self.nearest(np.array(self.sizes), bucket_set).astype(np.uint16)
 
     def assign(self, image_sizes: np.ndarray) -> np.ndarray:
         """Each image's bucket: the nearest shape in the largest set that needs no upscaling."""
@@ -77,7 +74,7 @@ class Buckets:
 
     def nearest(self, image_sizes: np.ndarray, ids: range) -> np.ndarray:
         """The bucket among `ids` that is nearest by log aspect ratio. Unknown sizes are square."""
-        ratios = np.array([w / max(h, 1) for h, w in self.sizes[ids.start : ids.stop]])
+        ratios = np.array([w / h for h, w in self.sizes[ids.start : ids.stop]])
         # Products and quotients round alike on every machine; logarithms do not.
         borders = np.sqrt(ratios[:-1] * ratios[1:])
         known = np.maximum(image_sizes, 1)

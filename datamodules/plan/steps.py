@@ -20,7 +20,7 @@ STEP = np.dtype(
 @dataclass(frozen=True, eq=False)
 class Step:
     indices: np.ndarray  # (ranks, batch size); outside training, PADDING evens out the ranks
-    size: Size | None
+    size: Size | None  # None where records have no buckets
     bucket: int
     source: int  # in a mix, the source's position
     epoch: int  # keys the random draws; in a mix, it follows the source's own passes
@@ -53,12 +53,25 @@ class Plan(Sequence[Step]):
         shifts = self.table["start"] - (np.cumsum(lengths) - lengths)
         return self.records[np.repeat(shifts, lengths) + np.arange(lengths.sum())]
 
+    def of_source(self, source: int) -> "Plan":
+        return self[self.table["source"] == source]
+
     def marked(self, **fields: int) -> "Plan":
         """The same plan with these fields of every step set."""
         table = self.table.copy()
         for name, value in fields.items():
             table[name] = value
         return replace(self, table=table)
+
+
+def cut_into_steps(
+    records: np.ndarray, buckets: np.ndarray, lengths: np.ndarray, world_size: int
+) -> Plan:
+    """Steps of these buckets and lengths, with no size yet."""
+    table = np.zeros(len(buckets), STEP)
+    table["start"], table["length"] = np.cumsum(lengths) - lengths, lengths
+    table["bucket"] = buckets
+    return Plan(records, table, world_size)
 
 
 def join(plans: Sequence[Plan]) -> Plan:

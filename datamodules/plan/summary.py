@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.plan.pool import Pool
+from datamodules.plan.dealing import BucketedRecords, Records
 from datamodules.plan.steps import Plan
 
 
@@ -14,33 +14,47 @@ def fit(image_sizes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.nd
     return scales.max(-1), 1 - scales.min(-1) / scales.max(-1)
 
 
-def summarize(plan: Plan, pool: Pool, image_sizes: np.ndarray | None) -> dict[str, Any]:
+def summarize(plan: Plan, records: Records, image_sizes: np.ndarray | None) -> dict[str, Any]:
     """Figures for the steps of one source. Without image sizes, crop and upscaling are None."""
-    records, lengths = plan.delivered(), plan.table["length"]
-    dealt_to, own = np.repeat(plan.table["bucket"], lengths), pool.bucket_of[records]
-    bins = len(pool.buckets.sizes)
+    delivered = plan.delivered()
+    dealt_to = np.repeat(plan.table["bucket"], plan.table["length"])
+    sizes = [list(size) for size in records.sizes] or [None]
     columns = {
-        "records": np.bincount(pool.bucket_of[pool.records], minlength=bins),
-        "batches": np.bincount(plan.table["bucket"], minlength=bins),
-        "delivered": np.bincount(dealt_to, minlength=bins),
-        "pooled_in": np.bincount(dealt_to[dealt_to != own], minlength=bins),
+        "records": records.bucket_ids(records.indices),
+        "batches": plan.table["bucket"],
+        "delivered": dealt_to,
+        "pooled_in": dealt_to[dealt_to != records.bucket_ids(delivered)],
     }
+    counts = {name: np.bincount(ids, minlength=len(sizes)) for name, ids in columns.items()}
     cropped = upscaled = None
-    if image_sizes is not None and (known := image_sizes[records].all(1)).any():
-        targets = np.repeat(np.stack([plan.table["height"], plan.table["width"]], 1), lengths, 0)
-        stored = np.array(pool.buckets.sizes)[own] if pool.fixed_grids else targets
-        scales, lost = fit(image_sizes[records][known], stored[known])
-        kept = (1 - lost) * targets[known].prod(1) / stored[known].prod(1)
-        cropped, upscaled = float(1 - kept.mean()), float((scales > 1).mean())
+    if isinstance(records, BucketedRecords) and image_sizes is not None:
+        scales, lost = scales_and_crops(plan, records, image_sizes)
+        if len(lost):
+            cropped, upscaled = float(lost.mean()), float((scales > 1).mean())
     return {
-        "records": len(pool.records),
+        "records": len(records),
         "steps": len(plan),
-        "delivered": len(records),
-        "missed": len(pool.records) - int(np.count_nonzero(np.bincount(records))),
+        "delivered": len(delivered),
+        "missed": len(records) - int(np.count_nonzero(np.bincount(delivered))),
         "cropped_share": cropped,
         "upscaled_share": upscaled,
         "buckets": [
-            {"size": list(size) if size[0] else None, **{k: int(v[n]) for k, v in columns.items()}}
-            for n, size in enumerate(pool.buckets.sizes)
+            {"size": size, **{name: int(own[bucket]) for name, own in counts.items()}}
+            for bucket, size in enumerate(sizes)
         ],
     }
+
+
+def scales_and_crops(
+    plan: Plan, records: BucketedRecords, image_sizes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`fit` for each image that the plan delivers, if its size is known."""
+    delivered = plan.delivered()
+    known = image_sizes[delivered].all(1)
+    step_sizes = np.stack([plan.table["height"], plan.table["width"]], 1)
+    delivered, targets = delivered[known], np.repeat(step_sizes, plan.table["length"], 0)[known]
+    if not records.fixed_grids:
+        return fit(image_sizes[delivered], targets)
+    stored = np.array(records.sizes)[records.bucket_ids(delivered)]
+    scales, lost = fit(image_sizes[delivered], stored)
+    return scales, 1 - (1 - lost) * targets.prod(1) / stored.prod(1)

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from datamodules.callbacks.vqgan import find_vqgan, vocab_size
-from datamodules.pictures import token_colours
 from datamodules.reference.base import ReferenceModel
 from datamodules.reference.networks import TextEncoder, sinusoids
+from datamodules.tools.pictures import token_colours
 
 
 class TokenTransformer(ReferenceModel):

@@ -8,9 +8,9 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import MeanMetric
 
-from datamodules.batch import missing_key
-from datamodules.pictures import contact_sheet
+from datamodules.load.batch import missing_key
 from datamodules.plan.draws import key_of
+from datamodules.tools.pictures import contact_sheet
 
 _SAMPLES = 8
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from datamodules.errors import DataError
-from datamodules.pictures import false_colour
 from datamodules.reference.base import ReferenceModel
 from datamodules.reference.networks import Denoiser
+from datamodules.tools.pictures import false_colour
 
 
 class FlowMatching(ReferenceModel):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from datamodules.batch import missing_key
+from datamodules.load.batch import missing_key
 
 _TEXT_WIDTH, _TEXT_IDS = 64, 4096
 

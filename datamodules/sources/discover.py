@@ -2,19 +2,21 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
 from datamodules.errors import DataError
-from datamodules.sources.cache import stamp
-from datamodules.sources.find import absolute, find_data, walk
+from datamodules.io.cache import state_of
+from datamodules.io.storage import DataPath
+from datamodules.io.text import head
+from datamodules.sources.find import find_data
 from datamodules.sources.headers import SUFFIXES
 from datamodules.sources.images import ImageSource
-from datamodules.sources.index import NoRecords, Records
+from datamodules.sources.index import IndexRows, NoRecords
+from datamodules.sources.indexed import IndexedFile
 from datamodules.sources.layouts import (
     dataset,
     delimited,
@@ -25,71 +27,68 @@ from datamodules.sources.layouts import (
     parquet,
     webdataset,
 )
-from datamodules.sources.layouts.text import head
-from datamodules.sources.part import Part
-from datamodules.sources.records import Options, Reading
+from datamodules.sources.records import ReadContext, ReadOptions
 
 log = logging.getLogger(__name__)
 
 _PACKED = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Excel", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
-def open_images(data: Any, image_root: str | Path | None, options: Options) -> ImageSource:
+def open_images(data: object, image_root: str | Path | None, options: ReadOptions) -> ImageSource:
     """`data` is a file, a folder, a glob, a map-style data set, or a list of those."""
-    root = None if image_root is None else absolute(image_root)
-    if root is not None and not root.is_dir():
+    root = None if image_root is None else DataPath.of(image_root)
+    if root is not None and not root.is_folder():
         raise DataError(f"image_root {root} is not a folder. Check the path.")
-    listed = type(data) in (list, tuple) and not (data and isinstance(data[0], dict))
     items = [
         found
-        for item in (data if listed else [data])
+        for item in _listed(data)
         for found in (find_data(item, options) if isinstance(item, str | os.PathLike) else [item])
     ]
-    parts, empty = [], DataError(f"{options.split}= is an empty list. Name at least one file.")
+    indexed, empty = [], DataError(f"{options.split}= is an empty list. Name at least one file.")
     for item in tqdm(items, "Indexing", unit="file", delay=1, disable=len(items) < 2):
         try:
-            parts.append(open_part(item, root, options))
+            indexed.append(_index(item, root, options))
         except NoRecords as error:
             empty = error
             if len(items) > 1:
                 log.warning(error)
-    if not parts:
+    if not indexed:
         raise empty
-    return ImageSource(parts)
+    return ImageSource(indexed)
 
 
-def open_part(item: Any, root: Path | None, options: Options) -> Part:
-    if not isinstance(item, Path):
-        part, base = dataset.open_dataset(item, options), root or Path.cwd()
-    elif item.is_dir():
-        files = list(walk(item))
-        read = partial(folders.read, item, files)
-        part = Part.cached(str(item), stamp(item / f for f in ["", *files]), read, options)
+def index_file(path: DataPath, options: ReadOptions) -> IndexedFile:
+    reader = _reader_for(path)
+    indexed = IndexedFile.cached(str(path), path, state_of([path]), partial(reader, path), options)
+    if reader is webdataset.read:  # read in place
+        indexed.container = path
+    return indexed
+
+
+def _listed(data: object) -> Sequence[object]:
+    """A plain list names several things, unless it holds dicts: then it is a data set of rows."""
+    is_plain_list = isinstance(data, list | tuple) and type(data) in (list, tuple)
+    return data if is_plain_list and not (data and isinstance(data[0], dict)) else [data]  # type: ignore[return-value, index]
+
+
+def _index(item: object, root: DataPath | None, options: ReadOptions) -> IndexedFile:
+    if not isinstance(item, DataPath):
+        indexed, base = dataset.open_dataset(item, options), root or DataPath.of(".")
+    elif item.is_folder():
+        files = list(item.walk())
+        state, read = state_of(item / f for f in ["", *files]), partial(folders.read, item, files)
+        indexed = IndexedFile.cached(str(item), item, state, read, options)
         base = item  # whatever image_root says: the captions are those of the images found here
     else:
-        part, base = index_file(item, options), root or item.parent
-    part.find_root(base)
-    if part.facts.repeats:
-        log.warning(
-            f"{item}: folders named REPEATS_NAME add {part.facts.repeats} repeats of images."
-        )
-    return part
+        indexed, base = index_file(item, options), root or item.parent
+    indexed.find_root(base)
+    if repeats := indexed.info.repeats:
+        log.warning(f"{item}: folders named REPEATS_NAME add {repeats} repeats of images.")
+    return indexed
 
 
-def index_file(path: Path, options: Options) -> Part:
-    reader = _reader_for(path)
-    part = Part.cached(str(path), stamp([path]), partial(reader, path), options)
-    if reader is webdataset.read:  # read in place
-        part.container = path
-    return part
-
-
-def _reader_for(path: Path) -> Callable[[Path, Reading], Records]:
-    try:
-        with path.open("rb") as file:
-            start = file.read(512)
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from error
+def _reader_for(path: DataPath) -> Callable[[DataPath, ReadContext], IndexRows]:
+    start = path.read(0, 512)
     suffix = path.suffix.lower()
     if start.startswith(b"PAR1"):
         return parquet.read

@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError
-from datamodules.sources.layouts.text import decode, head
+from datamodules.io.storage import DataPath, StorageError
+from datamodules.io.text import decode, head
 from datamodules.sources.source import Source
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _HEADING = "# Files for exclude=, found by t2i check"
 
 
 def is_list(path: Path) -> bool:
-    return head(path).startswith(_HEADING)
+    return head(DataPath.of(path)).startswith(_HEADING)
 
 
 def write_list(path: Path, names: Iterable[str]) -> None:
@@ -34,11 +34,11 @@ def write_list(path: Path, names: Iterable[str]) -> None:
     path.write_text("".join(line + "\n" for line in (_HEADING, *lines)), encoding="utf-8")
 
 
-def read_list(path: Path) -> list[str]:
+def read_list(path: DataPath) -> list[str]:
     try:
-        text = decode(path.read_bytes(), str(path))
-    except OSError as error:
-        raise DataError(f"Cannot read the exclude list {path}: {error.strerror}.") from error
+        text = decode(path.read(), str(path))
+    except StorageError as error:
+        raise DataError(f"Cannot read the exclude list {path}: {error.cause}.") from error
     names = []
     for line in filter(None, map(str.strip, text.replace("\r", "\n").split("\n"))):
         with suppress(ValueError):
@@ -83,6 +83,6 @@ def shortest_names(sources: Sequence[Source], names: Sequence[str]) -> list[str]
     return [short.get(name, name) for name in names]
 
 
-def _endings(files: Any, folders: int) -> Any:
+def _endings(files: pa.Array | pa.ChunkedArray, folders: int) -> pa.Array | pa.ChunkedArray:
     """Each name's last part, with so many folders before it."""
     return pc.replace_substring_regex(files, f"(?s)^.*[/#]((?:[^/]*/){{{folders}}}[^/]*)$", r"\1")

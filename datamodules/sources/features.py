@@ -1,19 +1,29 @@
 """What the feature sets share: VAE moments and encoded captions, a few files for each record."""
 
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from datamodules.errors import BadRecord, DataError
-from datamodules.limits import Limits
+from datamodules.io.limits import Limits
+from datamodules.io.npy import read_npy
+from datamodules.io.storage import DataPath
+from datamodules.sources.fields import (
+    DECODED,
+    MOMENTS,
+    SINGLE,
+    TEXT_ARRAYS,
+    Fields,
+    ImageField,
+    Text,
+)
 from datamodules.sources.images import ImageSource
-from datamodules.sources.npy import read_npy
+from datamodules.sources.source import Source
 
 _TEXT_KEYS = {
     "text_embeds": "token_embedding",
@@ -22,58 +32,36 @@ _TEXT_KEYS = {
 }
 
 
-@dataclass(frozen=True)
-class Text:
-    """One caption: its words, if the files have them, and its arrays by batch key."""
+class Example(NamedTuple):
+    moments: np.ndarray
+    text: Text
 
-    prompt: str | None
-    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+
+class FeatureFiles(Protocol):
+    """One record's files. Each is read when it is first needed."""
 
     @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {key: array.shape for key, array in self.arrays.items()}
+    def caption_count(self) -> int: ...
+
+    def moments(self) -> np.ndarray: ...
+
+    def text(self, number: int) -> Text: ...
 
 
-class FeatureSource(ABC):
-    name: str
-    limits: Limits
+class FeatureSource(Source):
     images: ImageSource | None = None  # the same records' pictures, if they are to be loaded
 
     @abstractmethod
-    def usable(self) -> np.ndarray: ...
-
-    @abstractmethod
-    def describe(self, index: int, slot: int = 0) -> str: ...
-
-    @abstractmethod
-    def caption_count(self, index: int) -> int: ...
-
-    @abstractmethod
-    def _read(self, index: int, captions: Iterable[int]) -> tuple[np.ndarray, list[Text]]: ...
-
-    def read(self, index: int, captions: Iterable[int]) -> tuple[np.ndarray, list[Text]]:
-        """A record's moments, and those of its captions, shaped like every other record's."""
-        moments, texts = self._read(index, captions)
-        usual_moments, usual_text = self.example
-        found = [moments.shape, *(text.shapes for text in texts)]
-        for shape, usual in zip(
-            found, [usual_moments.shape] + [usual_text.shapes] * len(texts), strict=True
-        ):
-            if shape != usual:
-                raise BadRecord(
-                    f"{self.describe(index)}: its features are {shape}, but the other records' "
-                    f"are {usual}. Extract it again, or exclude it."
-                )
-        return moments, texts
+    def open(self, index: int) -> FeatureFiles: ...
 
     @cached_property
-    def example(self) -> tuple[np.ndarray, Text]:
-        """A record with the commonest shapes among the first few."""
+    def example(self) -> Example:
+        """A record with the commonest shapes among the first few. All others must have those."""
         found, errors = [], []
         for index in np.flatnonzero(self.usable())[:32].tolist():
             try:
-                moments, (text,) = self._read(index, [0])
-                found.append((moments, text))
+                files = self.open(index)
+                found.append(Example(files.moments(), files.text(0)))
             except BadRecord as error:
                 errors.append(error)
             if len(found) == 3:
@@ -86,15 +74,21 @@ class FeatureSource(ABC):
     def sizes(self) -> None:
         return None
 
+    def _declare_fields(self) -> None:
+        text = self.example.text
+        image = ImageField(SINGLE, (*DECODED, MOMENTS) if self.images else (MOMENTS,))
+        text_arrays = tuple(array for array in TEXT_ARRAYS if array.name in text.arrays)
+        self.fields = Fields((image,), text_arrays, has_prompts=text.prompt is not None)
 
-def as_moments(value: Any, path: Path) -> np.ndarray:
+
+def as_moments(value: Any, path: DataPath) -> np.ndarray:
     moments = _floats(value, 3, "the latent moments", path)
     if len(moments) % 2:
         raise BadRecord(f"{path}: {moments.shape} is not mean and log-variance. Extract it again.")
     return moments
 
 
-def as_text(value: Any, path: Path, suffix: str = "") -> Text:
+def as_text(value: Any, path: DataPath, suffix: str = "") -> Text:
     """From U-ViT's array or (prompt, array), or CrossFlow's dict with keys ending in `suffix`."""
     if isinstance(value, list) and len(value) == 2:
         value = {"prompt": value[0], "token_embedding": value[1]}
@@ -116,7 +110,7 @@ def as_text(value: Any, path: Path, suffix: str = "") -> Text:
     return Text(prompt if isinstance(prompt, str) else None, arrays)
 
 
-def pick(content: Any, key: str, path: Path) -> Any:
+def pick(content: Any, key: str, path: DataPath) -> Any:
     if not isinstance(content, dict) or key not in content:
         found = ", ".join(map(str, content)) if isinstance(content, dict) else "no dict"
         raise BadRecord(
@@ -126,23 +120,32 @@ def pick(content: Any, key: str, path: Path) -> Any:
     return content[key]
 
 
-def read_empty_context(folders: Iterable[Path], limits: Limits) -> Text | None:
-    for path in (folder / "empty_context.npy" for folder in folders):
-        if path.is_file():
-            return Text("", as_text(read_npy(path, limits), path).arrays)
-    return None
+@dataclass(frozen=True)
+class EmptyContext:
+    """The empty prompt's embedding, from the first of the folders that has one."""
+
+    folders: Sequence[DataPath]
+    limits: Limits
+
+    @cached_property
+    def text(self) -> Text | None:
+        for path in (folder / "empty_context.npy" for folder in self.folders):
+            if path.is_file():
+                return Text("", as_text(read_npy(path, self.limits), path).arrays)
+        return None
 
 
-def read_previews(folders: Iterable[Path], limits: Limits) -> list[Text]:
+def read_previews(folders: Iterable[DataPath], limits: Limits) -> list[Text]:
     for folder in folders:
-        paths = [p for p in (folder / "run_vis").glob("*.npy") if re.fullmatch(r"[0-9]+", p.stem)]
+        found = (folder / name for name in folder.glob("run_vis/*.npy"))
+        paths = [path for path in found if re.fullmatch(r"[0-9]+", path.stem)]
         if paths:
             paths.sort(key=lambda path: int(path.stem))
             return [as_text(read_npy(path, limits), path) for path in paths]
     return []
 
 
-def _floats(value: Any, dimensions: int, what: str, path: Path) -> np.ndarray:
+def _floats(value: Any, dimensions: int, what: str, path: DataPath) -> np.ndarray:
     if isinstance(value, np.ndarray) and value.ndim == dimensions + 1 and len(value) == 1:
         value = value[0]
     if not isinstance(value, np.ndarray) or value.ndim != dimensions or value.dtype.kind != "f":

@@ -1,17 +1,16 @@
 """From a path or a glob to the files, or folders of images, that hold one split."""
 
-import glob
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 
 from datamodules.errors import DataError
+from datamodules.io.storage import DataPath
+from datamodules.io.text import head
 from datamodules.sources.headers import SUFFIXES
 from datamodules.sources.layouts.columns import mentions_images
-from datamodules.sources.layouts.text import head
-from datamodules.sources.records import Options
+from datamodules.sources.records import ReadOptions
 
 log = logging.getLogger(__name__)
 
@@ -20,44 +19,25 @@ _SPLIT = re.compile(r"(?<![a-z])(train|val|eval|dev|test)(?:ing|id|idation)?(?![
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 
 
-def absolute(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))
-
-
-def walk(folder: Path) -> Iterator[str]:
-    """The relative paths of the files below `folder` that are not hidden, in sorted order."""
-
-    def refuse(error: OSError) -> None:
-        raise DataError(f"Cannot list {error.filename}: {error.strerror}.") from error
-
-    for parent, children, files in os.walk(folder, onerror=refuse, followlinks=True):
-        here = Path(parent).resolve()
-        children[:] = sorted(
-            child
-            for child in children
-            if not child.startswith((".", "__MACOSX"))
-            and not here.is_relative_to((here / child).resolve())  # a link back up
-        )
-        prefix = "" if parent == str(folder) else Path(parent).relative_to(folder).as_posix() + "/"
-        yield from (prefix + name for name in sorted(files) if not name.startswith("."))
-
-
-def find_data(given: str | os.PathLike[str], options: Options) -> list[Path]:
+def find_data(given: str | os.PathLike[str], options: ReadOptions) -> list[DataPath]:
     if not os.fspath(given):
         raise DataError(f"{options.split}= is an empty path. Name a file, a folder or a glob.")
-    path = absolute(given)
-    matches = [path]
-    if not path.exists():
-        # Whatever exists is a name, not a pattern, even with brackets in it.
-        fixed = next(parent for parent in path.parents if parent.exists())
-        pattern = str(path.relative_to(fixed))
-        matches = [fixed / m for m in sorted(glob.glob(pattern, root_dir=fixed, recursive=True))]
+    path = DataPath.of(given)
+    matches = [path] if path.exists() else _glob(path)
     if not matches:
         raise DataError(f"{path}: no such file or folder, and no match as a glob. Check the path.")
-    return [found for m in matches for found in (_inside(m, options) if m.is_dir() else [m])]
+    return [found for m in matches for found in (_inside(m, options) if m.is_folder() else [m])]
 
 
-def is_manifest(path: Path, options: Options) -> bool:
+def _glob(pattern: DataPath) -> list[DataPath]:
+    """Whatever exists of it is a name, not a pattern, even with brackets in it."""
+    fixed, rest = pattern.parent, pattern.name
+    while not fixed.exists():
+        fixed, rest = fixed.parent, f"{fixed.name}/{rest}"
+    return [(fixed / match).normalized() for match in fixed.glob(rest)]
+
+
+def is_manifest(path: DataPath, options: ReadOptions) -> bool:
     named = path.name.lower().endswith(_MANIFESTS) and path.is_file()
     return named and mentions_images(head(path), options)
 
@@ -67,10 +47,10 @@ def is_held_out(name: str) -> bool:
     return bool(_SPLIT.fullmatch(name.lower().rstrip("0123456789"))) and _split_of(name) != "train"
 
 
-def _inside(folder: Path, options: Options) -> list[Path]:
+def _inside(folder: DataPath, options: ReadOptions) -> list[DataPath]:
     """The files that describe a folder's data, or the folder itself if it is one of images."""
-    entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
-    names = sorted(entry.name for entry in entries)
+    files, children = folder.listing()
+    names = sorted(files + children)
     if "store.json" in names and "shards" in names:
         raise DataError(f"{folder} is a packed store. Use PackedDataModule (--data {folder}).")
     captioned = {os.path.splitext(name)[0] for name in names if name.lower().endswith(SUFFIXES)}
@@ -88,23 +68,19 @@ def _inside(folder: Path, options: Options) -> list[Path]:
             )
         return found
 
-    def matching(pattern: str) -> list[str]:
-        return sorted(glob.glob(pattern, root_dir=folder))
-
     def metadata(*folders: str) -> list[str]:
         choices = ([os.path.join(each, name) for name in _METADATA] for each in folders)
         found = (next((n for n in own if (folder / n).is_file()), None) for own in choices)
         return list(filter(None, found))
 
-    children = sorted(entry.name for entry in entries if entry.is_dir())
     searches: list[Callable[[], list[str]]] = [
         lambda: metadata(""),
-        lambda: matching("annotations/captions_*.json"),
+        lambda: folder.glob("annotations/captions_*.json"),
         lambda: ending(".tar"),
         lambda: ending(".parquet"),
         manifests,
         lambda: metadata(*children),
-        lambda: matching("*/*.tar") or matching("*/*.parquet"),
+        lambda: folder.glob("*/*.tar") or folder.glob("*/*.parquet"),
     ]
     for search in searches:
         if found := _of_split(search(), options):
@@ -123,7 +99,7 @@ def _inside(folder: Path, options: Options) -> list[Path]:
     return [folder]
 
 
-def _of_split(names: list[str], options: Options) -> list[str]:
+def _of_split(names: list[str], options: ReadOptions) -> list[str]:
     """Where names tell splits apart, only those of the split that is being read."""
     marks = {name: _split_of(name) for name in names}
     if options.split == "val" and set(marks.values()) == {"train"}:
@@ -144,5 +120,5 @@ def _split_of(name: str) -> str | None:
     return match and {"eval": "val", "dev": "val"}.get(match[1], match[1])
 
 
-def _holds_images(folder: Path) -> bool:
-    return folder.is_dir() and any(name.lower().endswith(SUFFIXES) for name in walk(folder))
+def _holds_images(folder: DataPath) -> bool:
+    return folder.is_folder() and any(name.lower().endswith(SUFFIXES) for name in folder.walk())

@@ -8,7 +8,8 @@ from typing import IO
 from PIL import ExifTags, Image
 
 from datamodules.errors import BadRecord, gist
-from datamodules.limits import Limits
+from datamodules.io.limits import Limits
+from datamodules.sources.records import UNKNOWN
 
 # Pillow knows more, but some of its readers hand the file to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
@@ -69,6 +70,13 @@ def upright_size(data: Picture | IO[bytes], limits: Limits) -> tuple[int, int]:
     """(height, width)."""
     image = open_image(data, limits)
     return image.size if orientation(image) > 4 else image.size[::-1]
+
+
+def size_if_readable(picture: Picture | IO[bytes], limits: Limits) -> tuple[int, int]:
+    try:
+        return upright_size(picture, limits)
+    except BadRecord:  # loading will report it
+        return UNKNOWN
 
 
 def _open(file: IO[bytes]) -> Image.Image:

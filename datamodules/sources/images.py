@@ -11,31 +11,29 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamodules.batch import ROLES, SINGLE
 from datamodules.errors import DataError
+from datamodules.sources.fields import DECODED, SINGLE, Fields, ImageField
 from datamodules.sources.headers import Picture
-from datamodules.sources.part import MISSING, Part
+from datamodules.sources.indexed import MISSING, IndexedFile
 
 
 class ImageSource:
-    """Parts, end to end. A record's images are numbered by `slot`, in the order of `roles`."""
+    """The records of one or more indexed files, end to end."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
-        first = parts[0]
-        for part in parts:
-            if _contents(part) != _contents(first):
+    def __init__(self, indexes: Sequence[IndexedFile]) -> None:
+        first = indexes[0]
+        for indexed in indexes:
+            if _fields(indexed) != _fields(first):
                 raise DataError(
-                    f"{first.name} and {part.name} cannot share batches: only one of them has "
+                    f"{first.name} and {indexed.name} cannot share batches: only one of them has "
                     "class labels or reference images. Train on them separately."
                 )
-        images, self.has_labels = _contents(first)
-        self.roles = (SINGLE,) if images == 1 else ROLES[1 : images + 1]
-        self.parts, self.limits = parts, first.limits
-        self.classes = sorted({name for part in parts for name in part.facts.classes})
-        self.name = first.name + (f" and {len(parts) - 1} more" if parts[1:] else "")
-        self.layout = ", ".join(dict.fromkeys(part.facts.layout for part in parts))
-        self.digest = hashlib.sha256("".join(p.digest for p in parts).encode()).hexdigest()
-        self._starts = [0, *accumulate(map(len, parts))]
+        self.indexes, self.limits, self.fields = indexes, first.limits, _fields(first)
+        self.classes = sorted({name for indexed in indexes for name in indexed.info.classes})
+        self.name = first.name + (f" and {len(indexes) - 1} more" if indexes[1:] else "")
+        self.layout = ", ".join(dict.fromkeys(indexed.info.layout for indexed in indexes))
+        self.digest = hashlib.sha256("".join(own.digest for own in indexes).encode()).hexdigest()
+        self._starts = [0, *accumulate(map(len, indexes))]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -45,29 +43,30 @@ class ImageSource:
 
     @property
     def left_out(self) -> Counter[str]:
-        files = Counter(ranking for part in self.parts for ranking in part.facts.rankings)
+        files = Counter(ranking for indexed in self.indexes for ranking in indexed.info.rankings)
         own = {
             "whose image is absent": int(np.count_nonzero(~self.usable())),
             "rankings in part, as pairs do not span files": sum(n > 1 for n in files.values()),
         }
-        return sum((part.facts.left_out for part in self.parts), Counter(own))
+        return sum((indexed.info.left_out for indexed in self.indexes), Counter(own))
 
     def picture(self, index: int, slot: int) -> Picture:
-        part, row = self._locate(index)
-        return part.fetch(part.ref(row, slot))
+        indexed, row = self._locate(index)
+        return indexed.fetch(indexed.ref(row, slot))
 
     def captions(self, index: int) -> list[str]:
-        part, row = self._locate(index)
-        return part.table["captions"][row].as_py()
+        indexed, row = self._locate(index)
+        return indexed.table["captions"][row].as_py()
 
     def label(self, index: int) -> int:
-        part, row = self._locate(index)
-        own = part.table["label"][row].as_py()
-        return bisect_left(self.classes, part.facts.classes[own]) if self.has_labels else -1
+        if not self.fields.has_labels:
+            return -1
+        indexed, row = self._locate(index)
+        return bisect_left(self.classes, indexed.info.classes[indexed.table["label"][row].as_py()])
 
     def label_like(self, other: "ImageSource") -> None:
         """Takes over another split's labels, which this one's own may have gaps against."""
-        if other.has_labels and (unknown := set(self.classes) - set(other.classes)):
+        if other.fields.has_labels and (unknown := set(self.classes) - set(other.classes)):
             raise DataError(
                 f'{self.name} has the class "{min(unknown)}", which {other.name} lacks, so their '
                 "labels would not agree. Add a folder for it there, even an empty one."
@@ -76,40 +75,43 @@ class ImageSource:
 
     def stated_size(self, index: int) -> tuple[int, int]:
         """(height, width) by the manifest, or zeros."""
-        part, row = self._locate(index)
-        return part.table["height"][row].as_py(), part.table["width"][row].as_py()
+        indexed, row = self._locate(index)
+        return indexed.table["height"][row].as_py(), indexed.table["width"][row].as_py()
 
     def describe(self, index: int, slot: int = 0) -> str:
-        part, row = self._locate(index)
-        file = part.file_name(part.ref(row, slot))
-        if not part.facts.unit:
+        indexed, row = self._locate(index)
+        file = indexed.file_name(indexed.ref(row, slot))
+        if not indexed.info.unit:
             return file
-        return f"{part.name}, {part.facts.unit} {part.table['number'][row]}: {file}"
+        return f"{indexed.name}, {indexed.info.unit} {indexed.table['number'][row]}: {file}"
 
     def usable(self) -> np.ndarray:
-        partial = np.repeat([part.facts.partial for part in self.parts], np.diff(self._starts))
+        partial = np.repeat(
+            [indexed.info.partial for indexed in self.indexes], np.diff(self._starts)
+        )
         return ~(partial & (self._sizes[:, 0] == MISSING)) if partial.any() else ~partial
 
     def files(self) -> list[pa.ChunkedArray]:
-        slots = range(len(self.roles))
-        return [_joined([part.file_names(slot) for part in self.parts]) for slot in slots]
+        slots = range(len(self.fields.images))
+        return [_joined([indexed.file_names(slot) for indexed in self.indexes]) for slot in slots]
 
     def groups(self) -> np.ndarray:
         """Pairs are grouped by prompt, single images by file."""
-        if self.roles == (SINGLE,):
+        if self.fields.images[0].name == SINGLE:
             return number_values(self.files()[0])
-        return number_values(_joined([pc.list_element(p.table["captions"], 0) for p in self.parts]))
+        prompts = [pc.list_element(indexed.table["captions"], 0) for indexed in self.indexes]
+        return number_values(_joined(prompts))
 
     def sizes(self) -> np.ndarray:
         return np.maximum(self._sizes, 0)
 
     @cached_property
     def _sizes(self) -> np.ndarray:
-        return np.concatenate([part.sizes() for part in self.parts])
+        return np.concatenate([indexed.sizes() for indexed in self.indexes])
 
-    def _locate(self, index: int) -> tuple[Part, int]:
+    def _locate(self, index: int) -> tuple[IndexedFile, int]:
         at = bisect_right(self._starts, index) - 1
-        return self.parts[at], int(index) - self._starts[at]
+        return self.indexes[at], int(index) - self._starts[at]
 
 
 def number_values(values: pa.ChunkedArray) -> np.ndarray:
@@ -122,7 +124,6 @@ def _joined(columns: list[pa.ChunkedArray]) -> pa.ChunkedArray:
     return pa.chunked_array([chunk for column in columns for chunk in column.chunks])
 
 
-def _contents(part: Part) -> tuple[int, bool]:
-    """(images in a record, whether records have labels)."""
-    images = sum(name.startswith("path") for name in part.table.column_names)
-    return images, bool(part.facts.classes)
+def _fields(indexed: IndexedFile) -> Fields:
+    images = tuple(ImageField(name, DECODED) for name in indexed.info.images)
+    return Fields(images, has_labels=bool(indexed.info.classes))

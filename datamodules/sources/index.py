@@ -1,38 +1,33 @@
 """Turns a reader's records into a columnar index, with a digest of their content."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
-from typing import Any
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError
-from datamodules.sources.records import Reading, Record, to_columns
+from datamodules.sources.records import IndexRow, ReadContext, to_columns
 
-Records = Iterable[Record | pa.RecordBatch]  # a reader may give whole columns where it can
+IndexRows = Iterable[IndexRow | pa.RecordBatch]  # a reader may give whole columns where it can
 
 
-def write_index(records: Records, reading: Reading, sink: Any) -> str:
+def write_index(records: IndexRows, context: ReadContext, sink: IO[bytes]) -> str:
     """Writes an Arrow stream to `sink`, a piece at a time, and returns the digest."""
-    digest, writer, first = _Digest(), None, None
+    digest, writer = _Digest(), None
     for batch in _batches(records):
         if writer is None:
-            writer, first = pa.ipc.new_stream(sink, batch.schema), batch.schema
-        if batch.schema != first:
-            raise reading.error(
-                batch["number"][0].as_py(),
-                "some pairs have a reference image and some have none, so they cannot share a "
-                "batch. Put them in two manifests.",
-            )
+            writer = pa.ipc.new_stream(sink, batch.schema)
         digest.update(batch)
         writer.write_batch(batch)
     if writer is None:
-        reasons = "".join(f" ({n} {why})" for why, n in reading.facts.left_out.items())
+        reasons = "".join(f" ({n} {why})" for why, n in context.info.left_out.items())
         raise NoRecords(
-            f"{reading.name} holds no records{reasons}. Check that it is the right file."
+            f"{context.name} holds no records{reasons}. Check that it is the right file."
         )
     writer.close()
     pa.default_memory_pool().release_unused()
@@ -43,22 +38,23 @@ class NoRecords(DataError):
     """A file is sound but empty, which is no fault in one shard among many."""
 
 
-def _batches(records: Records) -> Iterator[pa.RecordBatch]:
-    def width(record: Record | pa.RecordBatch) -> int:
-        return len(record.images) if isinstance(record, Record) else 0
-
-    for images, run in groupby(records, width):
-        if not images:
+def _batches(records: IndexRows) -> Iterator[pa.RecordBatch]:
+    for are_rows, run in groupby(records, lambda each: isinstance(each, IndexRow)):
+        if are_rows:
+            while piece := list(islice(run, 20_000)):
+                yield to_columns(piece)
+        else:
             yield from run
-        while images and (piece := list(islice(run, 20_000))):
-            yield to_columns(piece)
 
 
 class _Digest:
-    """One running hash per column, so that it does not matter where batches end."""
+    """One running hash per column, so that it does not matter where batches end.
+
+    Checkpoints hold it, so what goes into it, and in which order, must stay as it is.
+    """
 
     def __init__(self) -> None:
-        self._hashes: dict[str, Any] = {}
+        self._hashes = defaultdict(hashlib.sha256)  # type: ignore[var-annotated]
 
     def update(self, batch: pa.RecordBatch) -> None:
         self._add("captions", pc.list_value_length(batch["captions"]).to_numpy())
@@ -78,8 +74,8 @@ class _Digest:
         self._add(name + " lengths", np.diff(ends))
         self._add(name, memoryview(data or b"")[ends[0] : ends[-1]])
 
-    def _add(self, name: str, data: Any) -> None:
-        self._hashes.setdefault(name, hashlib.sha256()).update(data)
+    def _add(self, name: str, data: np.ndarray | memoryview) -> None:
+        self._hashes[name].update(data)
 
 
 def _portable(paths: pa.StringArray) -> pa.StringArray:

@@ -3,23 +3,24 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
-from pathlib import Path
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError
-from datamodules.limits import Limits
-from datamodules.sources.cache import cached, stamp
+from datamodules.io.cache import cached, state_of
+from datamodules.io.limits import Limits
+from datamodules.io.npy import read_npy
+from datamodules.io.storage import DataPath
 from datamodules.sources.discover import index_file
-from datamodules.sources.features import FeatureSource, Text, as_moments, as_text, pick
-from datamodules.sources.find import walk
+from datamodules.sources.features import FeatureSource, as_moments, as_text, pick
+from datamodules.sources.fields import Text
 from datamodules.sources.images import ImageSource
-from datamodules.sources.npy import read_npy
-from datamodules.sources.part import folders_of
-from datamodules.sources.records import Options
+from datamodules.sources.indexed import folders_of
+from datamodules.sources.records import ReadOptions
 
 # Where an image's features are: nowhere, under its own sub-folder, or directly in the folder.
 _ABSENT, _NESTED, _FLAT = range(3)
@@ -30,41 +31,47 @@ class JDBSource(FeatureSource):
     layout = "JourneyDB features (CrossFlow)"
 
     def __init__(
-        self, root: Path, resolution: int, text_encoder: str, load_images: bool, limits: Limits
+        self, root: DataPath, resolution: int, text_encoder: str, load_images: bool, limits: Limits
     ) -> None:
         manifest = root / "img_text_pair.jsonl"
-        folders = [root / name for name in ("features", "feature") if (root / name).is_dir()]
+        folders = [root / name for name in ("features", "feature") if (root / name).is_folder()]
         if not manifest.is_file() or not folders:
             raise DataError(f"{root} must hold img_text_pair.jsonl and features/. Check the path.")
         self.name, self.limits, self._folder = str(root), limits, folders[0]
-        self._latent_key, self._text_suffix = f"image_latent_{resolution}", f"_{text_encoder}"
-        part = index_file(manifest, Options(limits=limits))
-        part.root = str(root / "imgs")
+        self.resolution, self.text_encoder = resolution, text_encoder
+        indexed = index_file(manifest, ReadOptions(limits=limits))
+        indexed.root = root / "imgs"
         if load_images:
-            if not (root / "imgs").is_dir():
+            if not (root / "imgs").is_folder():
                 raise DataError(f"{root} has no imgs/. Add it, or pass load_images=False.")
-            part.find_root(root / "imgs")
-        self._manifest = ImageSource([part])
+            indexed.find_root(root / "imgs")
+        self._manifest = ImageSource([indexed])
         self.images = self._manifest if load_images else None
         self.digest = self._manifest.digest
 
-        paths = part.table["path0"]
+        paths = indexed.table["path0"]
         watched = [self._folder, *(self._folder / f for f in folders_of(paths).to_pylist())]
         entry = cached(
-            ("features", self._folder),
-            str(part.index) + stamp(watched),
+            "features",
+            self._folder,
+            str(indexed.index) + state_of(watched),
+            None,
             lambda folder: np.save(folder / "places.npy", self._locate(paths)),
         )
         self._places = np.load(entry / "places.npy")
-        self.left_out = Counter({"without features": int(np.count_nonzero(~self.usable()))})
         if not self._places.any():
             raise DataError(
                 f"{self._folder} has features for no image in {manifest}. The first should be "
                 f"{self._feature_file(0)}. Check the paths."
             )
+        self._declare_fields()
 
     def __len__(self) -> int:
         return len(self._manifest)
+
+    @property
+    def left_out(self) -> Counter[str]:
+        return Counter({"without features": int(np.count_nonzero(~self.usable()))})
 
     def usable(self) -> np.ndarray:
         return self._places != _ABSENT  # the extraction script skips images that it cannot read
@@ -78,22 +85,15 @@ class JDBSource(FeatureSource):
     def groups(self) -> np.ndarray:
         return self._manifest.groups()
 
-    def caption_count(self, index: int) -> int:
-        return 1
+    def open(self, index: int) -> "_File":
+        return _File(self, self._feature_file(index), self._manifest.captions(index)[0])
 
-    def _read(self, index: int, captions: Iterable[int]) -> tuple[np.ndarray, list[Text]]:
-        path = self._feature_file(index)
-        content = read_npy(path, self.limits)
-        moments = as_moments(pick(content, self._latent_key, path), path)
-        arrays = as_text(content, path, self._text_suffix).arrays
-        return moments, [Text(self._manifest.captions(index)[0], arrays) for _ in captions]
-
-    def _feature_file(self, index: int) -> Path:
-        name = re.sub(_EXTENSION, ".npy", self._manifest.parts[0].ref(index, 0).path, count=1)
+    def _feature_file(self, index: int) -> DataPath:
+        name = re.sub(_EXTENSION, ".npy", self._manifest.indexes[0].ref(index, 0).path, count=1)
         return self._folder / (os.path.basename(name) if self._places[index] == _FLAT else name)
 
     def _locate(self, images: pa.ChunkedArray) -> np.ndarray:
-        present = pa.array(walk(self._folder), pa.string())
+        present = pa.array(self._folder.walk(), pa.string())
         nested = pc.replace_substring_regex(images, _EXTENSION, ".npy", max_replacements=1)
         flat = pc.replace_substring_regex(nested, _FOLDER, "", max_replacements=1)
         is_nested, is_flat = pc.is_in(nested, present), pc.is_in(flat, present)
@@ -110,3 +110,25 @@ class JDBSource(FeatureSource):
                 f"{self._folder.name}/, or give the images different names."
             )
         return np.select([is_nested.to_numpy(), is_flat.to_numpy()], [_NESTED, _FLAT]).astype("i1")
+
+
+@dataclass
+class _File:
+    """One file holds all of a record's features."""
+
+    source: JDBSource
+    path: DataPath
+    prompt: str
+    caption_count = 1
+
+    @cached_property
+    def _content(self) -> object:
+        return read_npy(self.path, self.source.limits)
+
+    def moments(self) -> np.ndarray:
+        key = f"image_latent_{self.source.resolution}"
+        return as_moments(pick(self._content, key, self.path), self.path)
+
+    def text(self, number: int) -> Text:
+        stored = as_text(self._content, self.path, f"_{self.source.text_encoder}")
+        return Text(self.prompt, stored.arrays)

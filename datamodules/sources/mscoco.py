@@ -1,19 +1,19 @@
 """One split of a MSCOCO feature set, in U-ViT's or CrossFlow's flavour."""
 
 import hashlib
-import os
 import re
 from collections import Counter
-from collections.abc import Iterable
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from datamodules.errors import DataError
-from datamodules.limits import Limits
-from datamodules.sources.features import FeatureSource, Text, as_moments, as_text
-from datamodules.sources.npy import read_npy
+from datamodules.io.limits import Limits
+from datamodules.io.npy import read_npy
+from datamodules.io.storage import DataPath
+from datamodules.sources.features import FeatureSource, as_moments, as_text
+from datamodules.sources.fields import Text
 
 _NAME = re.compile(r"(0|[1-9][0-9]{0,17})(?:_(0|[1-9][0-9]{0,8}))?\.npy")
 
@@ -21,9 +21,9 @@ _NAME = re.compile(r"(0|[1-9][0-9]{0,17})(?:_(0|[1-9][0-9]{0,8}))?\.npy")
 class MSCOCOSource(FeatureSource):
     """Image i is `i.npy`, and its caption k is `i_k.npy`. Both may have gaps."""
 
-    def __init__(self, folder: Path, limits: Limits) -> None:
+    def __init__(self, folder: DataPath, limits: Limits) -> None:
         self.folder, self.name, self.limits = folder, str(folder), limits
-        matches = filter(None, map(_NAME.fullmatch, os.listdir(folder)))
+        matches = filter(None, map(_NAME.fullmatch, folder.listing().files))
         files = np.array(sorted((int(m[1]), int(m[2] or -1)) for m in matches)).reshape(-1, 2)
         images, captions = files[files[:, 1] < 0, 0], files[files[:, 1] >= 0]
         self._ids = np.intersect1d(images, captions[:, 0])
@@ -32,7 +32,7 @@ class MSCOCOSource(FeatureSource):
                 f"{folder} holds no features: it should have 0.npy with 0_0.npy, 0_1.npy and so "
                 "on. Check the path."
             )
-        self.left_out = Counter(
+        self._left_out = Counter(
             {
                 "without a caption": len(images) - len(self._ids),
                 "without an image": len(np.setdiff1d(captions[:, 0], images)),
@@ -41,6 +41,7 @@ class MSCOCOSource(FeatureSource):
         captions = captions[np.isin(captions[:, 0], self._ids)]
         self._captions = captions[:, 1]
         self._starts = np.append(np.searchsorted(captions[:, 0], self._ids), len(captions))
+        self._declare_fields()
         moments, text = self.example
         self.layout = f"MSCOCO features ({'U-ViT' if text.prompt is None else 'CrossFlow'})"
         known = (captions, moments, text.arrays["text_embeds"])  # reading all would take an epoch
@@ -48,6 +49,10 @@ class MSCOCOSource(FeatureSource):
 
     def __len__(self) -> int:
         return len(self._ids)
+
+    @property
+    def left_out(self) -> Counter[str]:
+        return self._left_out
 
     def usable(self) -> np.ndarray:
         return np.ones(len(self), bool)
@@ -61,13 +66,25 @@ class MSCOCOSource(FeatureSource):
     def groups(self) -> np.ndarray:
         return np.arange(len(self))
 
-    def caption_count(self, index: int) -> int:
-        return int(self._starts[index + 1] - self._starts[index])
+    def open(self, index: int) -> "_Files":
+        captions = self._captions[self._starts[index] : self._starts[index + 1]]
+        return _Files(self.folder, int(self._ids[index]), captions, self.limits)
 
-    def _read(self, index: int, captions: Iterable[int]) -> tuple[np.ndarray, list[Text]]:
-        image = self._ids[index]
-        path = self.folder / f"{image}.npy"
-        moments = as_moments(read_npy(path, self.limits), path)
-        numbers = (self._captions[self._starts[index] + caption] for caption in captions)
-        paths = [self.folder / f"{image}_{number}.npy" for number in numbers]
-        return moments, [as_text(read_npy(path, self.limits), path) for path in paths]
+
+class _Files(NamedTuple):
+    folder: DataPath
+    image: int
+    captions: np.ndarray  # the numbers in their files' names
+    limits: Limits
+
+    @property
+    def caption_count(self) -> int:
+        return len(self.captions)
+
+    def moments(self) -> np.ndarray:
+        path = self.folder / f"{self.image}.npy"
+        return as_moments(read_npy(path, self.limits), path)
+
+    def text(self, number: int) -> Text:
+        path = self.folder / f"{self.image}_{self.captions[number]}.npy"
+        return as_text(read_npy(path, self.limits), path)

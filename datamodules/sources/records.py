@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from datamodules.errors import DataError
-from datamodules.limits import Limits
+from datamodules.io.limits import Limits
+from datamodules.sources.fields import SINGLE
 
 UNKNOWN = (0, 0)
 
@@ -17,7 +18,7 @@ class NoPairs(DataError):
     """Pairs were asked for, and the data holds single images."""
 
 
-class Ref(NamedTuple):
+class ImageRef(NamedTuple):
     """Where an image is: a file, or with an offset, a named stretch of a container."""
 
     path: str
@@ -26,16 +27,18 @@ class Ref(NamedTuple):
     size: tuple[int, int] = UNKNOWN
 
 
-class Record(NamedTuple):
+class IndexRow(NamedTuple):
+    """One record, as the index holds it."""
+
     number: int  # the line or row that it came from
-    images: tuple[Ref, ...]  # one; or winner, loser and perhaps a reference
+    images: tuple[ImageRef, ...]  # in the order of `IndexInfo.images`
     captions: list[str]
     size: tuple[int, int] = UNKNOWN  # (height, width) of the first image, as the data states it
     label: int = -1
 
 
 @dataclass(frozen=True)
-class Options:
+class ReadOptions:
     """The user's settings that bear on reading."""
 
     pairs: bool = False
@@ -45,11 +48,12 @@ class Options:
 
 
 @dataclass
-class Facts:
-    """What a reader finds out on the way."""
+class IndexInfo:
+    """What a reader finds out about a file as a whole."""
 
     layout: str = ""
-    unit: str = "line"  # what `Record.number` counts; empty if it means nothing to the user
+    images: list[str] = field(default_factory=list)  # the names of each record's images
+    unit: str = "line"  # what `IndexRow.number` counts; empty if it means nothing to the user
     folders: list[str] = field(default_factory=lambda: ["", "imgs", "images"])  # of the images
     partial: bool = False  # absent images are normal, and are left out
     classes: list[str] = field(default_factory=list)  # what labels count
@@ -59,20 +63,37 @@ class Facts:
 
 
 @dataclass
-class Reading:
+class ReadContext:
     """One file, folder or data set as it is being read."""
 
     name: str
-    options: Options
-    embed: Callable[[Any, str, int], Ref]  # keeps an image found in a cell: (value, column, row)
-    facts: Facts = field(default_factory=Facts)
+    options: ReadOptions
+    embed: Callable[
+        [Any, str, int], ImageRef
+    ]  # keeps an image found in a cell: (value, column, row)
+    info: IndexInfo = field(default_factory=IndexInfo)
 
     def error(self, number: int, message: str) -> DataError:
-        return DataError(f"{self.name}, {self.facts.unit or 'record'} {number}: {message}")
+        return DataError(f"{self.name}, {self.info.unit or 'record'} {number}: {message}")
+
+    @property
+    def limits(self) -> Limits:
+        return self.options.limits
+
+    def declare_images(self, number: int, *names: str) -> None:
+        """Says which images a record has. All must have the same."""
+        if not self.info.images:
+            self.info.images = list(names)
+        elif self.info.images != list(names):
+            raise self.error(
+                number,
+                "some pairs have a reference image and some have none, so they cannot share a "
+                "batch. Put them in two manifests.",
+            )
 
     def single_images(self, layout: str) -> None:
         """Names a layout that cannot hold pairs."""
-        self.facts.layout = layout
+        self.info.layout, self.info.images = layout, [SINGLE]
         if self.options.pairs:
             raise NoPairs(f"{self.name} holds no pairs ({layout}). Use ImageTextDataModule.")
 
@@ -90,9 +111,9 @@ def schema(images: int) -> pa.Schema:
     return pa.schema(fields)
 
 
-def to_columns(records: list[Record]) -> pa.RecordBatch:
+def to_columns(records: list[IndexRow]) -> pa.RecordBatch:
     numbers, images, captions, sizes, labels = zip(*records, strict=True)
-    sizes = [size if all(size) else own[0].size for size, own in zip(sizes, images, strict=True)]  # type: ignore
+    sizes = [size if all(size) else own[0].size for size, own in zip(sizes, images, strict=True)]  # type: ignore[assignment]
     columns: list[Any] = [numbers, captions, *zip(*sizes, strict=True), labels]
     for refs in zip(*images, strict=True):
         columns += list(zip(*refs, strict=True))[:3]

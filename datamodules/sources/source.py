@@ -6,8 +6,13 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
+from datamodules.sources.fields import Fields
+
 
 class Source(Protocol):
+    """Records by position, with what is known of them without decoding any."""
+
+    fields: Fields
     name: str  # for messages
     layout: str
     digest: str  # of the records; it does not change when the data set moves
@@ -28,7 +33,7 @@ class Source(Protocol):
         """Columns of the full names of each record's files, as `exclude` lists them."""
 
     def groups(self) -> np.ndarray:
-        """A number for each record. Records that share one must not be split by `val_fraction`."""
+        """A number for each record. IndexRows that share one must not be split by `val_fraction`."""
 
     def sizes(self) -> np.ndarray | None:
         """The upright (height, width) of each record's image; 0 where that cannot be read."""

@@ -1,1 +1,1 @@
-"""The packed format: safetensors shards, Parquet indexes and a JSON manifest."""
+"""The packed format: safetensors shards, Parquet indexes and store.json."""

@@ -2,8 +2,6 @@
 
 from collections import Counter
 from functools import cached_property, lru_cache
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +9,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from datamodules.errors import DataError
+from datamodules.io.storage import DataPath
 from datamodules.plan.buckets import Buckets
-from datamodules.plan.pool import NO_BUCKETS
-from datamodules.store.manifest import Manifest
+from datamodules.sources.fields import IMAGE_ARRAYS, TEXT_ARRAYS, Fields, ImageField, Text
+from datamodules.store.info import StoreInfo
 from datamodules.store.shards import KEYS, is_intact, map_shard
 
 _MAPPED_AT_ONCE = 30_000  # Linux allows a process 65,530 mappings
@@ -21,7 +20,7 @@ _MAPPED_AT_ONCE = 30_000  # Linux allows a process 65,530 mappings
 
 class DamagedStore(DataError):
     @classmethod
-    def at(cls, path: Path) -> "DamagedStore":
+    def at(cls, path: DataPath) -> "DamagedStore":
         return cls(
             f"{path} is missing, cut or altered: it does not match its checksum. Copy the store "
             "again, or run the same `t2i pack` command, which redoes only what is damaged."
@@ -29,48 +28,48 @@ class DamagedStore(DataError):
 
 
 class Store:
-    def __init__(self, root: Path) -> None:
-        self.root, self.manifest = root, Manifest.read(root)
-        for name, size in self.manifest.bytes.items():
-            if not (root / name).is_file() or (root / name).stat().st_size != size:
+    def __init__(self, root: DataPath) -> None:
+        self.root, self.info = root, StoreInfo.read(root)
+        for name, size in self.info.bytes.items():
+            version = (root / name).version()
+            if version is None or version.size != size:
                 raise DamagedStore.at(self.root / name)
-        prompts = self.table(self.manifest.prompts)
+        prompts = self.table(self.info.prompts)
         self._prompts = prompts["prompt"].combine_chunks()
-        self.prompt_places = np.stack([prompts[c].to_numpy() for c in ("shard", "row")], axis=1)
+        self._prompt_places = np.stack([prompts[c].to_numpy() for c in ("shard", "row")], axis=1)
         self._shard = lru_cache(_MAPPED_AT_ONCE)(self._map)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Store, (self.root,)
 
-    @property
-    def buckets(self) -> Buckets:
-        sets = self.manifest.preprocessing["buckets"]
-        return Buckets(tuple(tuple(map(tuple, sizes)) for sizes in sets)) if sets else NO_BUCKETS
+    @cached_property
+    def buckets(self) -> Buckets | None:
+        sets = self.info.preprocessing["buckets"]
+        return Buckets(tuple(tuple(map(tuple, sizes)) for sizes in sets)) if sets else None
 
-    def views(self, places: np.ndarray) -> dict[str, list[np.ndarray]]:
-        """For each key, a view of its array at each (shard, row)."""
-        rows = [(self._shard(shard), row) for shard, row in places.tolist()]
-        names = (key for key in rows[0][0] if key != KEYS)
-        return {key: [arrays[key][row] for arrays, row in rows] for key in names}
+    def item(self, shard: int, row: int) -> dict[str, np.ndarray]:
+        """Views of one image's arrays, or one text's."""
+        return {name: array[row] for name, array in self._shard(shard).items() if name != KEYS}
 
-    def prompts(self, ids: np.ndarray) -> list[Any]:
-        return self._prompts.take(ids).to_pylist()
+    def text(self, prompt: int) -> Text:
+        """By its row in the store's prompts."""
+        return Text(self._prompts[prompt].as_py(), self.item(*self._prompt_places[prompt].tolist()))
 
     def text_key(self, prompt: int) -> str:
-        shard, row = self.prompt_places[prompt]
+        shard, row = self._prompt_places[prompt]
         return self._shard(shard)[KEYS][row].tobytes().hex()
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         if not is_intact(self.root / name):
             raise DamagedStore.at(self.root / name)
-        with pq.ParquetFile(self.root / name) as file:
+        with pq.ParquetFile((self.root / name).map()) as file:
             return file.read(columns, use_threads=False)
 
     def _map(self, shard: int) -> dict[str, np.ndarray]:
-        name = self.manifest.shards[shard]
+        name = self.info.shards[shard]
         try:
             return map_shard(self.root / name)
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError) as error:
             raise DamagedStore.at(self.root / name) from error
 
 
@@ -84,7 +83,7 @@ class StoredSplit:
 
     def __init__(self, store: Store, split: str) -> None:
         self.store, self.name, self.left_out = store, f"{store.root} ({split})", Counter[str]()
-        entry = store.manifest.splits[split]
+        entry = store.info.splits[split]
         self.digest, self.fixed_caption = entry["digest"], entry["fixed_caption"]
         self._file, self._length = entry["index"], entry["records"]
         numbers = ["index", "bucket", "label", "height", "width", "group", "shards", "rows"]
@@ -95,11 +94,12 @@ class StoredSplit:
         self._sizes = self._spread(np.stack([index[c].to_numpy() for c in ("height", "width")], 1))
         self._groups = index["group"].to_numpy()
         places = np.stack([pc.list_flatten(index[c]).to_numpy() for c in ("shards", "rows")], 1)
-        # [record, role, flipped] gives (shard, row)
-        self.places = self._spread(places.reshape(len(index), len(store.manifest.roles), -1, 2))
+        # [record, slot, flipped] gives (shard, row)
+        self.places = self._spread(places.reshape(len(index), len(store.info.roles), -1, 2))
         self.prompt_ids = pc.list_flatten(index["prompts"]).to_numpy()
         counts = self._spread(pc.list_value_length(index["prompts"]).to_numpy())
         self.prompt_starts = np.concatenate([[0], np.cumsum(counts)])
+        self.fields = self._declared_fields()
 
     def __len__(self) -> int:
         return self._length
@@ -125,11 +125,26 @@ class StoredSplit:
         hashes = self.store.table(self._file, ["hash"])["hash"].to_pylist()
         return dict(zip(self.records.tolist(), hashes, strict=True))
 
+    def _declared_fields(self) -> Fields:
+        """All records have what the first one has."""
+        first, images = self.records[0], []
+        for slot, suffix in enumerate(self.store.info.roles):
+            stored = self.store.item(*self.places[first, slot, 0])
+            arrays = tuple(array for array in IMAGE_ARRAYS if array.name in stored)
+            images.append(ImageField(suffix.removeprefix("_"), arrays))
+        text = self.store.text(self.prompt_ids[0])
+        return Fields(
+            tuple(images),
+            tuple(array for array in TEXT_ARRAYS if array.name in text.arrays),
+            has_prompts=text.prompt is not None,
+            has_labels=bool(self.labels[first] >= 0),
+        )
+
     @cached_property
     def _files(self) -> list[pa.ChunkedArray]:
         files = self.store.table(self._file, ["files"])["files"]
         files = files.take(self._spread(np.arange(len(self.records))))
-        return [pc.list_element(files, slot) for slot in range(len(self.store.manifest.roles))]
+        return [pc.list_element(files, slot) for slot in range(len(self.store.info.roles))]
 
     def _spread(self, values: np.ndarray) -> np.ndarray:
         """From a value for each stored record to one for each position."""

@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-from pathlib import Path
 
 import numpy as np
 import safetensors.torch
 import torch
 
-from datamodules.sources.cache import map_file
+from datamodules.io.storage import DataPath, StorageError
+from datamodules.sources.fields import GEOMETRY, IMAGE_TOKENS
 
 KEYS = "keys"  # uint8 (rows, 16): a hash of all that each row was made from
 BFLOAT16 = np.dtype("V2")  # numpy has no such type
@@ -28,9 +28,9 @@ def serialize(keys: list[str], tensors: dict[str, torch.Tensor]) -> bytes:
     return safetensors.torch.save({**tensors, KEYS: packed.view(len(keys), -1)})
 
 
-def map_shard(path: Path) -> dict[str, np.ndarray]:
+def map_shard(path: DataPath) -> dict[str, np.ndarray]:
     """Read-only views of its tensors. safetensors' own reader would hold a file handle."""
-    data = memoryview(map_file(path))
+    data = memoryview(path.map())
     start = 8 + int.from_bytes(data[:8], "little")
     arrays = {}
     for name, entry in json.loads(bytes(data[8:start])).items():
@@ -40,27 +40,30 @@ def map_shard(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
-def stack_into(out: np.ndarray, rows: list[np.ndarray]) -> None:
-    """Copies stored rows into a contiguous array of the batch's type."""
-    if rows[0].dtype == BFLOAT16:  # the upper half of a float32
-        for row, wide in zip(rows, out.view(np.uint32), strict=True):
-            np.left_shift(row.view(np.uint16), 16, out=wide, dtype=np.uint32)
-    else:
-        np.concatenate(rows, out=out.reshape(-1, *out.shape[2:]))
+def widen_into(out: np.ndarray, stored: np.ndarray) -> None:
+    """From BFLOAT16, which is the upper half of a float32."""
+    np.left_shift(stored.view(np.uint16), 16, out=out.view(np.uint32), dtype=np.uint32)
 
 
-def smallest_type(largest: int) -> torch.dtype:
-    return torch.uint8 if largest < 1 << 8 else torch.uint16 if largest < 1 << 16 else torch.uint32
+def narrowed(name: str, values: torch.Tensor, vocab_size: int | None) -> torch.Tensor:
+    """Whole numbers in the type that a shard holds them in."""
+    if values.dtype != torch.int64:
+        return values
+    if name in (array.name for array in GEOMETRY) or values.min() < 0:
+        return values.to(torch.int32)
+    largest = vocab_size - 1 if name == IMAGE_TOKENS.name and vocab_size else int(values.max())
+    kinds = (torch.uint8, torch.uint16, torch.uint32)
+    return values.to(next(kind for kind in kinds if largest <= torch.iinfo(kind).max))
 
 
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def checksum(path: DataPath) -> str:
+    with path.open() as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
-def is_intact(path: Path) -> bool:
+def is_intact(path: DataPath) -> bool:
     """Whether a file of the store still has the checksum that it is named by."""
     try:
         return checksum(path) == path.stem
-    except OSError:
+    except StorageError:
         return False

@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from datamodules.errors import DataError
-from datamodules.store.manifest import CONTENT, MANIFEST, MARKER, Manifest, is_store
+from datamodules.io.storage import DataPath
+from datamodules.store.info import CONTENT, INFO, MARKER, StoreInfo, is_store
 from datamodules.store.shards import checksum
 
 _GROUP_ROWS = 8192
@@ -28,7 +29,11 @@ class StoreWriter:
     def claim(self) -> Iterator[None]:
         """Makes the folder a store, or refuses it, and keeps other packs out meanwhile."""
         root = self.root
-        if root.exists() and not is_store(root) and (not root.is_dir() or any(root.iterdir())):
+        if (
+            root.exists()
+            and not is_store(DataPath.of(root))
+            and (not root.is_dir() or any(root.iterdir()))
+        ):
             raise DataError(
                 f"{root} is neither empty nor a store of `t2i pack`, so it is left alone. "
                 "Give --out a new folder."
@@ -46,7 +51,7 @@ class StoreWriter:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
     def files(self, folder: str) -> list[str]:
-        """The store's own files in a sub-folder, whether the manifest lists them or not."""
+        """The store's own files in a sub-folder, whether the info lists them or not."""
         names = (f"{folder}/{name}" for name in os.listdir(self.root / folder))
         return sorted(filter(CONTENT.fullmatch, names))
 
@@ -61,9 +66,9 @@ class StoreWriter:
 
         return self._write("index/{}.parquet", fill)
 
-    def commit(self, manifest: Manifest) -> None:
-        self._write(MANIFEST, lambda file: file.write(manifest.dumps().encode()))
-        for name in {*self.files("shards"), *self.files("index")} - set(manifest.bytes):
+    def commit(self, info: StoreInfo) -> None:
+        self._write(INFO, lambda file: file.write(info.dumps().encode()))
+        for name in {*self.files("shards"), *self.files("index")} - set(info.bytes):
             (self.root / name).unlink()
 
     def _write(self, pattern: str, fill: Callable[[IO[bytes]], object]) -> str:
@@ -74,7 +79,7 @@ class StoreWriter:
                 fill(file)
                 file.flush()
                 os.fsync(file.fileno())
-            name = pattern.format(checksum(partial))
+            name = pattern.format(checksum(DataPath.of(partial)))
             partial.replace(self.root / name)
         finally:
             partial.unlink(missing_ok=True)

@@ -16,3 +16,8 @@ def why_not_loaded(name: str, error: BaseException) -> str:
     """The hub's libraries take a mistyped folder for a malformed hub name."""
     is_lost = name.startswith((".", "/", "~")) and not os.path.exists(name)
     return "there is no such folder" if is_lost else gist(error)
+
+
+def require(holds: bool, option: str, value: object, wanted: str) -> None:
+    if not holds:
+        raise DataError(f"{option} must be {wanted}; got {value!r}.")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from datamodules.errors import DataError, nearest, require
-from datamodules.sources.records import NoPairs, Options
+from datamodules.sources.records import NoPairs, ReadOptions
 
 # Each field, under the name that messages use, and the other names that it goes by.
 _ALIASES = {
@@ -49,18 +49,18 @@ def chosen_columns(columns: Mapping[str, str] | None) -> dict[str, str]:
     return {_FIELD_OF[plain(field)]: name for field, name in (columns or {}).items()}
 
 
-def is_known(name: str, options: Options) -> bool:
+def is_known(name: str, options: ReadOptions) -> bool:
     return _field_of(name) is not None or plain(name) in map(plain, options.columns.values())
 
 
-def mentions_images(text: str, options: Options) -> bool:
+def mentions_images(text: str, options: ReadOptions) -> bool:
     """Whether a file that starts with `text` looks like a manifest."""
     own = [plain(options.columns[field]) for field in _IMAGE_FIELDS if field in options.columns]
     keys = re.findall(r'"([^"\n]{1,40})"\s*:', text) + re.split(r"[,;\t|\r\n]", text[:2000])
     return any(_field_of(key) in _IMAGE_FIELDS or plain(key) in own for key in keys)
 
 
-def choose_shape(row: Mapping[str, Any], options: Options) -> str:
+def choose_shape(row: Mapping[str, Any], options: ReadOptions) -> str:
     present = {_field_of(name) for name in row} | set(options.columns)
     paired = [shape for shape in list(SHAPES)[:-1] if SHAPES[shape][0].split()[0] in present]
     if "img_path_lose" in present:

@@ -1,9 +1,10 @@
 """A `datasets.Dataset`, or any map-style data set of dicts. Its images stay where they are."""
 
+import io
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -11,14 +12,21 @@ from PIL import Image
 from tqdm import tqdm
 
 from datamodules.errors import BadRecord, DataError, gist
-from datamodules.sources.headers import Picture
-from datamodules.sources.index import Records, write_index
+from datamodules.sources.fields import SINGLE
+from datamodules.sources.headers import Picture, size_if_readable
+from datamodules.sources.index import IndexRows, write_index
+from datamodules.sources.indexed import IndexedFile
 from datamodules.sources.layouts.rows import RowReader
-from datamodules.sources.part import Part, size_if_readable
-from datamodules.sources.records import Options, Reading, Record, Ref
+from datamodules.sources.records import ImageRef, IndexRow, ReadContext, ReadOptions
 
 
-def open_dataset(dataset: Any, options: Options) -> Part:
+class MapStyle(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Mapping[str, Any]: ...
+
+
+def open_dataset(dataset: Any, options: ReadOptions) -> IndexedFile:
     name = f"the {options.split} {type(dataset).__name__}"
     sized = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not sized or isinstance(dataset, Mapping):
@@ -29,41 +37,44 @@ def open_dataset(dataset: Any, options: Options) -> Part:
         )
     dataset = _undecoded(dataset)
 
-    def embed(value: Any, column: str, row: int) -> Ref:
+    def embed(value: Any, column: str, row: int) -> ImageRef:
         try:
             size = size_if_readable(as_picture(value), options.limits)
         except DataError as error:
             raise DataError(f"{name}, row {row}: {error}") from None
-        return Ref(f"{row}/{column}", row, len(value) if isinstance(value, bytes) else 0, size)
+        return ImageRef(f"{row}/{column}", row, len(value) if isinstance(value, bytes) else 0, size)
 
-    def read(reading: Reading) -> Records:
-        reading.embed, reading.facts.unit = embed, "row"
-        reader = RowReader(reading, "data set")
+    def read(context: ReadContext) -> IndexRows:
+        context.embed, context.info.unit = embed, "row"
+        reader = RowReader(context, "data set")
         for row in tqdm(range(len(dataset)), f"Indexing {name}", unit="row", delay=1):
             try:
                 values = dataset[row]
             except OSError:
                 if options.pairs:
-                    reading.facts.left_out["unreadable"] += 1
+                    context.info.left_out["unreadable"] += 1
                 else:  # it keeps its place, and loading reports it
-                    yield Record(row, (Ref(f"{row}/", row, 0),), [""])
+                    context.declare_images(row, SINGLE)
+                    yield IndexRow(row, (ImageRef(f"{row}/", row, 0),), [""])
                 continue
             yield from reader.read(row, values)
         yield from reader.finish()
 
     if _is_hugging_face(dataset) and dataset.format["type"] is None:
-        part = Part.cached(name, dataset._fingerprint, read, options)
+        indexed = IndexedFile.cached(name, None, dataset._fingerprint, read, options)
     else:  # nothing tells when its content changes, so it is read at every start
-        reading, index = Reading(name, options, embed), pa.BufferOutputStream()
-        digest = write_index(read(reading), reading, index)
-        part = Part(name, index.getvalue(), reading.facts, digest, options.limits)
-    part.container = _Cells(dataset)
-    return part
+        context, index = ReadContext(name, options, embed), io.BytesIO()
+        digest = write_index(read(context), context, index)
+        indexed = IndexedFile(
+            name, pa.py_buffer(index.getvalue()), context.info, digest, options.limits
+        )
+    indexed.container = _Cells(dataset)
+    return indexed
 
 
 @dataclass
 class _Cells:
-    dataset: Any
+    dataset: MapStyle
 
     def __call__(self, path: str, row: int) -> Picture:
         try:

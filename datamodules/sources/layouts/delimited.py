@@ -3,33 +3,33 @@
 import csv
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from datamodules.errors import DataError
-from datamodules.sources.index import NoRecords, Records
+from datamodules.io.storage import DataPath
+from datamodules.io.text import blocks, lines
+from datamodules.sources.index import IndexRows, NoRecords
 from datamodules.sources.layouts.columns import is_known, plain
 from datamodules.sources.layouts.rows import RowReader
-from datamodules.sources.layouts.text import blocks, lines
-from datamodules.sources.records import Reading
+from datamodules.sources.records import ReadContext
 
 _DELIMITERS = ",\t;|"
 
 
-def read(path: Path, reading: Reading) -> Records:
-    start, dialect = _find_header(path, reading)
-    if dialect["delimiter"] == "\t" and _is_unquoted(path, reading, start, dialect):
+def read(path: DataPath, context: ReadContext) -> IndexRows:
+    start, dialect = _find_header(path, context)
+    if dialect["delimiter"] == "\t" and _is_unquoted(path, context, start, dialect):
         dialect["quoting"] = csv.QUOTE_NONE
     kind = "TSV" if dialect["delimiter"] == "\t" else "CSV"
-    return RowReader(reading, kind).read_all(_rows(path, reading, start, dialect))
+    return RowReader(context, kind).read_all(_rows(path, context, start, dialect))
 
 
-def _is_unquoted(path: Path, reading: Reading, start: int, dialect: dict[str, Any]) -> bool:
+def _is_unquoted(path: DataPath, context: ReadContext, start: int, dialect: dict[str, Any]) -> bool:
     """TSV is often written with no quoting at all, so a caption may open with a bare quote."""
 
     def count(**quoting: int) -> int:
         try:
-            return sum(1 for _ in _rows(path, reading, start, dialect | quoting))
+            return sum(1 for _ in _rows(path, context, start, dialect | quoting))
         except DataError:
             return -1
 
@@ -37,19 +37,19 @@ def _is_unquoted(path: Path, reading: Reading, start: int, dialect: dict[str, An
     return count(quoting=csv.QUOTE_NONE) > count()
 
 
-def _lines(path: Path, reading: Reading) -> Iterator[str]:
-    for block in blocks(path, reading):
-        yield from (line + "\n" for _, line in lines(*block, reading))
+def _lines(path: DataPath, context: ReadContext) -> Iterator[str]:
+    for block in blocks(path, context.limits):
+        yield from (line + "\n" for _, line in lines(*block, context.name, context.limits))
 
 
-def _find_header(path: Path, reading: Reading) -> tuple[int, dict[str, Any]]:
+def _find_header(path: DataPath, context: ReadContext) -> tuple[int, dict[str, Any]]:
     """(lines above the header, dialect). The header is the early line with most known names."""
     best = None
-    for above, line in enumerate(islice(_lines(path, reading), 50)):
+    for above, line in enumerate(islice(_lines(path, context), 50)):
         for delimiter in _DELIMITERS if line.strip() else ():
             cells = line[:10_000].split(delimiter)
             known = len(
-                {plain(cell) for cell in cells if is_known(cell.strip('"\n '), reading.options)}
+                {plain(cell) for cell in cells if is_known(cell.strip('"\n '), context.options)}
             )
             score = (min(known, 2) if len(cells) > 1 else 0, len(cells) > 1, -above, known)
             spaced = delimiter != "\t" and all(cell.startswith(" ") for cell in cells[1:])
@@ -61,9 +61,9 @@ def _find_header(path: Path, reading: Reading) -> tuple[int, dict[str, Any]]:
 
 
 def _rows(
-    path: Path, reading: Reading, start: int, dialect: dict[str, Any]
+    path: DataPath, context: ReadContext, start: int, dialect: dict[str, Any]
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    reader = csv.reader(islice(_lines(path, reading), start, None), strict=True, **dialect)
+    reader = csv.reader(islice(_lines(path, context), start, None), strict=True, **dialect)
     number = start + 1
     try:
         header = next(reader)
@@ -71,13 +71,13 @@ def _rows(
         while names and not names[-1]:
             names.pop()
         for name in names:
-            if names.count(name) > 1 and is_known(name, reading.options):
-                raise reading.error(number, f'two columns are called "{name}". Rename one.')
+            if names.count(name) > 1 and is_known(name, context.options):
+                raise context.error(number, f'two columns are called "{name}". Rename one.')
         number = start + reader.line_num + 1
         for cells in reader:
             if any(map(str.strip, cells)) and cells != header:
                 if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
-                    raise reading.error(
+                    raise context.error(
                         number,
                         f"{len(cells)} fields, but the header has {len(names)}. Put double quotes "
                         f"round any text that holds {dialect['delimiter']!r} or a line break.",
@@ -86,4 +86,4 @@ def _rows(
             number = start + reader.line_num + 1
     except csv.Error as error:
         message = f'not valid CSV ({error}). Close each quote, and double (") those inside text.'
-        raise reading.error(number, message) from error
+        raise context.error(number, message) from error

@@ -2,14 +2,14 @@
 
 import os
 import re
-from pathlib import Path
 
 from datamodules.errors import DataError
+from datamodules.io.storage import DataPath
+from datamodules.io.text import decode
 from datamodules.sources.find import is_held_out, is_manifest
 from datamodules.sources.headers import SUFFIXES
-from datamodules.sources.index import Records
-from datamodules.sources.layouts.text import decode
-from datamodules.sources.records import Reading, Record, Ref
+from datamodules.sources.index import IndexRows
+from datamodules.sources.records import ImageRef, IndexRow, ReadContext
 
 # No leading zero and at most three digits: 001_cat is a class, and 2024_trip a date.
 _REPEATS = re.compile(r"([1-9]\d{0,2})_(.+)")
@@ -17,8 +17,8 @@ _SIDECARS = (".txt", ".caption")  # as in kohya, .caption wins
 _NO_CLASSES = {"image", "images", "img", "imgs", "data", "photos", "pictures"}
 
 
-def read(root: Path, files: list[str], reading: Reading) -> Records:
-    reading.facts.unit, reading.facts.folders = "", [""]
+def read(root: DataPath, files: list[str], context: ReadContext) -> IndexRows:
+    context.info.unit, context.info.folders = "", [""]
     images = [name for name in files if name.lower().endswith(SUFFIXES)]
     if not images:
         raise DataError(
@@ -30,22 +30,22 @@ def read(root: Path, files: list[str], reading: Reading) -> Records:
     captions = {name: sidecars.get(_stem(name)) or sidecars.get(name) for name in images}
     groups = {name.partition("/")[0] if "/" in name else root.name for name in images}
     if any(captions.values()) or _is_kohya(root, groups):
-        return _captioned(root, captions, reading)
+        return _captioned(root, captions, context)
     if loose := [name for name in images if "/" not in name]:
         raise DataError(
             f"{root}: found images but no captions. Put {_stem(loose[0])}.txt beside {loose[0]}, "
             "add a metadata.csv with file_name and text, or move each image into a class folder."
         )
-    if doubt := _why_not_classes(root, files, images, groups, reading):
+    if doubt := _why_not_classes(root, files, images, groups, context):
         raise DataError(
             f"{root} is not read as class folders, since {doubt}. Name the manifest itself, put "
             "each caption file beside its image, or name the folder that holds only the classes."
         )
-    return _classes(images, reading)
+    return _classes(root, images, context)
 
 
 def _why_not_classes(
-    root: Path, files: list[str], images: list[str], folders: set[str], reading: Reading
+    root: DataPath, files: list[str], images: list[str], folders: set[str], context: ReadContext
 ) -> str:
     """Any folders of images could pass for classes, whose names would then replace the captions."""
     stems = {_stem(os.path.basename(name)) for name in images}
@@ -54,15 +54,15 @@ def _why_not_classes(
         if name.lower().endswith(_SIDECARS) and _stem(os.path.basename(name)) in stems:
             return f"{name} seems to be a caption"
     for name in sorted(others, key=lambda each: each.count("/"))[:200]:
-        if is_manifest(root / name, reading.options):
+        if is_manifest(root / name, context.options):
             return f"{name} seems to be a manifest"
     for name in sorted(folders):
         if is_held_out(name) or (len(folders) == 1 and name.lower() in _NO_CLASSES):
             return f'"{name}" is hardly the name of a class'
-    return "columns= is for a manifest" if reading.options.columns else ""
+    return "columns= is for a manifest" if context.options.columns else ""
 
 
-def _is_kohya(root: Path, groups: set[str]) -> bool:
+def _is_kohya(root: DataPath, groups: set[str]) -> bool:
     matches = [_REPEATS.fullmatch(group) for group in groups]
     numbers = sorted(int(match[1]) for match in matches if match)
     if len(numbers) == len(groups) > 2 and numbers == list(range(1, len(groups) + 1)):
@@ -73,37 +73,34 @@ def _is_kohya(root: Path, groups: set[str]) -> bool:
     return all(matches)
 
 
-def _captioned(root: Path, captions: dict[str, str | None], reading: Reading) -> Records:
-    reading.single_images("sidecar captions")
-    limits = reading.options.limits
+def _captioned(root: DataPath, captions: dict[str, str | None], context: ReadContext) -> IndexRows:
+    context.single_images("sidecar captions")
+    limits = context.limits
     for number, (name, sidecar) in enumerate(captions.items()):
         folders = reversed((root.name, *name.split("/")[:-1]))
         match = next(filter(None, map(_REPEATS.fullmatch, folders)), None)
         repeats, caption = (int(match[1]), match[2]) if match else (1, None)
         if sidecar:
             path = root / sidecar
-            try:
-                if path.stat().st_size > limits.line_bytes:
+            with path.open() as file:
+                if file.seek(0, os.SEEK_END) > limits.line_bytes:
                     raise DataError(f"{path}: its size in bytes is {limits.exceeded('line_bytes')}")
-                caption = decode(path.read_bytes(), str(path)).replace("\r\n", "\n").strip()
-            except OSError as error:
-                raise DataError(f"Cannot read the caption {path}: {error.strerror}.") from error
+                file.seek(0)
+                caption = decode(file.read(), str(path)).replace("\r\n", "\n").strip()
         if caption is None:
-            reading.facts.left_out["without a caption"] += 1
+            context.info.left_out["without a caption"] += 1
         else:
-            reading.facts.repeats += repeats - 1
-            yield from [Record(number, (Ref(name),), [caption])] * repeats
+            context.info.repeats += repeats - 1
+            yield from [IndexRow(number, (ImageRef(name),), [caption])] * repeats
 
 
-def _classes(images: list[str], reading: Reading) -> Records:
-    reading.single_images("class folders")
-    folders = (entry.name for entry in os.scandir(reading.name) if entry.is_dir())
-    names = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-    reading.facts.classes = names
+def _classes(root: DataPath, images: list[str], context: ReadContext) -> IndexRows:
+    context.single_images("class folders")
+    names = context.info.classes = root.listing().folders
     labels = {name: label for label, name in enumerate(names)}
     for number, name in enumerate(images):
         folder = name.partition("/")[0]
-        yield Record(number, (Ref(name),), [folder], label=labels[folder])
+        yield IndexRow(number, (ImageRef(name),), [folder], label=labels[folder])
 
 
 def _stem(name: str) -> str:

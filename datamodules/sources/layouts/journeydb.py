@@ -1,23 +1,24 @@
 """JourneyDB's annotations: JSON Lines with the caption nested under "Task2"."""
 
 import re
-from pathlib import Path
 from typing import Any
 
-from datamodules.sources.index import Records
+from datamodules.io.storage import DataPath
+from datamodules.io.text import blocks, json_rows
+from datamodules.sources.index import IndexRows
 from datamodules.sources.layouts.rows import RowReader
-from datamodules.sources.layouts.text import blocks, json_rows
-from datamodules.sources.records import Reading
+from datamodules.sources.records import ReadContext
 
 
 def begins(text: str) -> bool:
     return '"img_path"' in text and bool(re.search(r'(?<!\\)"[Tt]ask[123]"\s*:', text))
 
 
-def read(path: Path, reading: Reading) -> Records:
-    reading.facts.partial = True  # it comes as many archives, and few people fetch them all
-    rows = (row for block in blocks(path, reading) for row in json_rows(*block, reading))
-    return RowReader(reading, "JourneyDB").read_all((n, _flatten(row)) for n, row in rows)
+def read(path: DataPath, context: ReadContext) -> IndexRows:
+    context.info.partial = True  # it comes as many archives, and few people fetch them all
+    name, limits = context.name, context.limits
+    rows = (row for block in blocks(path, limits) for row in json_rows(*block, name, limits))
+    return RowReader(context, "JourneyDB").read_all((n, _flatten(row)) for n, row in rows)
 
 
 def _flatten(row: Any) -> Any:

@@ -3,14 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from datamodules.errors import DataError
-from datamodules.sources.index import Records
+from datamodules.io.storage import DataPath
+from datamodules.io.text import decode, parse_json
+from datamodules.sources.index import IndexRows
 from datamodules.sources.layouts.rows import RowReader
-from datamodules.sources.layouts.text import decode, parse_json
-from datamodules.sources.records import Reading
+from datamodules.sources.records import ReadContext
 
 Rows = Iterator[tuple[int, Any]]
 
@@ -25,25 +25,25 @@ def begins(text: str, suffix: str) -> bool:
     return text.startswith("{") and bool(line == "{" or unfinished or holds_lists)
 
 
-def read(path: Path, reading: Reading) -> Records:
-    document = parse_json(decode(path.read_bytes(), reading.name), reading)
-    reading.facts.unit = "record"
+def read(path: DataPath, context: ReadContext) -> IndexRows:
+    document = parse_json(decode(path.read(), context.name), context.name, context.limits)
+    context.info.unit = "record"
     if isinstance(document, dict) and isinstance(document.get("images"), list):
         if "annotations" in document:
-            return RowReader(reading, "COCO captions").read_all(_coco(document, path, reading))
+            return RowReader(context, "COCO captions").read_all(_coco(document, path, context))
         if any(isinstance(image, dict) and "sentences" in image for image in document["images"]):
-            return RowReader(reading, "Karpathy split").read_all(_karpathy(document, reading))
+            return RowReader(context, "Karpathy split").read_all(_karpathy(document, context))
     if isinstance(document, dict):  # such as {"data": [...]}, or one record by itself
         lists = [v for v in document.values() if isinstance(v, list) and v and type(v[0]) is dict]
         document = lists[0] if len(lists) == 1 else [document]
-    reading.facts.folders.append(path.stem)
-    return RowReader(reading, "JSON").read_all(enumerate(document, 1))
+    context.info.folders.append(path.stem)
+    return RowReader(context, "JSON").read_all(enumerate(document, 1))
 
 
-def _coco(document: dict[str, Any], path: Path, reading: Reading) -> Rows:
+def _coco(document: dict[str, Any], path: DataPath, context: ReadContext) -> Rows:
     split = path.stem.rpartition("_")[2]
-    reading.facts.unit = "image id"
-    reading.facts.folders += [split, f"../{split}", f"images/{split}", f"../images/{split}"]
+    context.info.unit = "image id"
+    context.info.folders += [split, f"../{split}", f"images/{split}", f"../images/{split}"]
     captions = defaultdict(list)
     try:
         for annotation in document["annotations"]:
@@ -58,12 +58,12 @@ def _coco(document: dict[str, Any], path: Path, reading: Reading) -> Rows:
         if number in captions:
             yield number, {**image, "prompt": captions[number]}
         else:
-            reading.facts.left_out["without a caption"] += 1
+            context.info.left_out["without a caption"] += 1
 
 
-def _karpathy(document: dict[str, Any], reading: Reading) -> Rows:
-    reading.facts.folders += ["..", "../images"]
-    splits = ("train", "restval") if reading.options.split == "train" else ("val",)
+def _karpathy(document: dict[str, Any], context: ReadContext) -> Rows:
+    context.info.folders += ["..", "../images"]
+    splits = ("train", "restval") if context.options.split == "train" else ("val",)
     for number, image in enumerate(document["images"], 1):
         try:
             if image["split"] in splits:
@@ -71,4 +71,4 @@ def _karpathy(document: dict[str, Any], reading: Reading) -> Rows:
                 yield number, {"img_path": path, "prompt": [s["raw"] for s in image["sentences"]]}
         except (KeyError, TypeError) as error:
             message = f'needs "split", "filename" and "sentences" with "raw" ({error!r}).'
-            raise reading.error(number, message) from error
+            raise context.error(number, message) from error

@@ -2,28 +2,28 @@
 
 import io
 import json
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from datamodules.sources.index import Records
+from datamodules.io.storage import DataPath
+from datamodules.io.text import blocks, json_rows
+from datamodules.sources.index import IndexRows
 from datamodules.sources.layouts.rows import RowReader
-from datamodules.sources.layouts.text import blocks, json_rows
-from datamodules.sources.records import Reading, schema
+from datamodules.sources.records import ReadContext, schema
 
 _TYPES = {str: pa.string(), int: pa.float64(), float: pa.float64(), bool: pa.bool_()}
 
 
-def read(path: Path, reading: Reading) -> Records:
-    reader = RowReader(reading, "JSON Lines")
-    for first, block in blocks(path, reading):
+def read(path: DataPath, context: ReadContext) -> IndexRows:
+    reader = RowReader(context, "JSON Lines")
+    for first, block in blocks(path, context.limits):
         if (table := _read_at_once(first, block, reader)) is not None:
             yield from table.to_batches()
             continue
-        for number, row in json_rows(first, block, reading):
+        for number, row in json_rows(first, block, context.name, context.limits):
             yield from reader.read(number, row)
     yield from reader.finish()
 
@@ -34,11 +34,12 @@ def _read_at_once(first: int, block: bytes, reader: RowReader) -> pa.Table | Non
     At the least irregularity it gives None, and the block is read line by line. That is where
     all tolerance and all error messages are.
     """
+    context = reader.context
     ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n"))
-    if not len(ends) or np.diff(ends, prepend=0).max() > reader.reading.options.limits.line_bytes:
+    if not len(ends) or np.diff(ends, prepend=0).max() > context.limits.line_bytes:
         return None
     line = block[: ends[0]]
-    _, row = next(json_rows(first, line, reader.reading), (0, None))
+    _, row = next(json_rows(first, line, context.name, context.limits), (0, None))
     if not isinstance(row, dict):
         return None
     columns = reader.columns(first, row)
@@ -53,9 +54,12 @@ def _read_at_once(first: int, block: bytes, reader: RowReader) -> pa.Table | Non
         table.validate(full=True)
         if len(table) != len(ends):
             return None
-        return _to_index(first, {field: table[name] for field, name in columns.items()})
+        index = _to_index(first, {field: table[name] for field, name in columns.items()})
     except (KeyError, ValueError, pa.ArrowException):
         return None
+    if index is not None:
+        reader.read(first, row)  # declares its images, which all rows of the block share
+    return index
 
 
 def _to_index(first: int, fields: dict[str, pa.ChunkedArray]) -> pa.Table | None:

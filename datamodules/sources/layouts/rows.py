@@ -7,8 +7,9 @@ from typing import Any
 
 from datamodules.errors import DataError
 from datamodules.plan.draws import key_of
+from datamodules.sources.fields import LOSER, REFERENCE, SINGLE, WINNER
 from datamodules.sources.layouts.columns import SHAPES, choose_shape, match_columns
-from datamodules.sources.records import UNKNOWN, Reading, Record, Ref
+from datamodules.sources.records import UNKNOWN, ImageRef, IndexRow, ReadContext
 
 _WHOLE = re.compile(r"(\d{1,9})(?:[.,]0{1,2})?")
 _ABSENT = ("", "none", "nan", "null", "n/a", "na")
@@ -18,14 +19,14 @@ _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 class RowReader:
     """The first row decides what the table holds, and which columns to take."""
 
-    def __init__(self, reading: Reading, kind: str) -> None:
-        self.reading, self.kind = reading, kind
+    def __init__(self, context: ReadContext, kind: str) -> None:
+        self.context, self.kind = context, kind
         self.shape = ""
-        self._chosen = dict(reading.options.columns)
+        self._chosen = dict(context.options.columns)
         self._columns: dict[tuple[str, ...], dict[str, str]] = {}
-        self._rankings: dict[tuple[str, ...], list[tuple[float, Record]]] = {}
+        self._rankings: dict[tuple[str, ...], list[tuple[float, IndexRow]]] = {}
 
-    def read_all(self, rows: Iterable[tuple[int, Any]]) -> Iterator[Record]:
+    def read_all(self, rows: Iterable[tuple[int, Any]]) -> Iterator[IndexRow]:
         for number, row in rows:
             yield from self.read(number, row)
         yield from self.finish()
@@ -34,24 +35,28 @@ class RowReader:
         """{field: column} for this row."""
         if not isinstance(row, Mapping):
             found = type(row).__name__
-            raise self.reading.error(number, f"a record must have named fields; this is a {found}.")
+            raise self.context.error(number, f"a record must have named fields; this is a {found}.")
         if (names := tuple(row)) not in self._columns:
             try:
-                self.shape = self.shape or choose_shape(row, self.reading.options)
+                self.shape = self.shape or choose_shape(row, self.context.options)
                 self._columns[names] = match_columns(row, self.shape, self._chosen)
             except DataError as error:
-                raise type(error)(self.reading.error(number, str(error))) from None
+                raise type(error)(self.context.error(number, str(error))) from None
             self._chosen |= {f: self._columns[names][f] for f in SHAPES[self.shape][0].split()}
-            self.reading.facts.layout = f"{self.kind}: {self.shape}"
+            self.context.info.layout = f"{self.kind}: {self.shape}"
         return self._columns[names]
 
-    def read(self, number: int, row: Any) -> list[Record]:
-        cells = _Cells(self.reading, number, row, self.columns(number, row))
+    def read(self, number: int, row: Any) -> list[IndexRow]:
+        cells = _Cells(self.context, number, row, self.columns(number, row))
         if self.shape == "images with text":
+            self.context.declare_images(number, SINGLE)
             return [cells.record("img_path")]
+        if self.shape == "pairs" and cells.has("ref_img_path"):
+            self.context.declare_images(number, WINNER, LOSER, REFERENCE)
+            return [cells.record("img_path_win", "img_path_lose", "ref_img_path")]
+        self.context.declare_images(number, WINNER, LOSER)
         if self.shape == "pairs":
-            reference = ["ref_img_path"] if cells.has("ref_img_path") else []
-            return [cells.record("img_path_win", "img_path_lose", *reference)]
+            return [cells.record("img_path_win", "img_path_lose")]
         if self.shape == "Pick-a-Pic":
             return self._labelled(cells)
         if self.shape == "preferences":
@@ -65,12 +70,12 @@ class RowReader:
         self._rankings.setdefault(group, []).append((rank, record))
         return []
 
-    def finish(self) -> Iterator[Record]:
+    def finish(self) -> Iterator[IndexRow]:
         for group, candidates in self._rankings.items():
-            self.reading.facts.rankings.append(key_of(*group))
+            self.context.info.rankings.append(key_of(*group))
             yield from self._ranked(candidates)
 
-    def _labelled(self, cells: "_Cells") -> list[Record]:
+    def _labelled(self, cells: "_Cells") -> list[IndexRow]:
         first, second, labelled, different = (
             cells.number(field, cells.get(field))
             for field in ("label_0", "label_1", "has_label", "are_different")
@@ -84,7 +89,7 @@ class RowReader:
             return self._leave_out("unlabelled" if second is None and first != 0.5 else "tied")
         return [cells.record(*(("jpg_0", "jpg_1") if first else ("jpg_1", "jpg_0")))]
 
-    def _ranked(self, candidates: list[tuple[float, Record]]) -> list[Record]:
+    def _ranked(self, candidates: list[tuple[float, IndexRow]]) -> list[IndexRow]:
         """Every two candidates of different rank. The lower rank wins."""
         if len(candidates) < 2:
             return self._leave_out("unlabelled")
@@ -97,8 +102,8 @@ class RowReader:
             pairs.append(win._replace(images=win.images + lose.images))
         return pairs
 
-    def _leave_out(self, reason: str) -> list[Record]:
-        self.reading.facts.left_out[reason] += 1
+    def _leave_out(self, reason: str) -> list[IndexRow]:
+        self.context.info.left_out[reason] += 1
         return []
 
 
@@ -106,9 +111,9 @@ class _Cells:
     """One row's values by field, checked and converted."""
 
     def __init__(
-        self, reading: Reading, row_number: int, row: Mapping[str, Any], columns: dict[str, str]
+        self, context: ReadContext, row_number: int, row: Mapping[str, Any], columns: dict[str, str]
     ) -> None:
-        self.reading, self.row_number, self.row, self.columns = reading, row_number, row, columns
+        self.context, self.row_number, self.row, self.columns = context, row_number, row, columns
 
     def get(self, field: str) -> Any:
         return self.row[self.columns[field]] if field in self.columns else None
@@ -117,12 +122,12 @@ class _Cells:
         value = self.get(field)
         return value is not None and not (isinstance(value, str) and not value.strip())
 
-    def record(self, *fields: str) -> Record:
+    def record(self, *fields: str) -> IndexRow:
         images = tuple(self._image(field, self.get(field)) for field in fields)
         size = (self._side("height"), self._side("width"))
-        return Record(self.row_number, images, self._captions(), size if all(size) else UNKNOWN)
+        return IndexRow(self.row_number, images, self._captions(), size if all(size) else UNKNOWN)
 
-    def candidates(self, field: str, sign: int) -> list[tuple[float, Record]]:
+    def candidates(self, field: str, sign: int) -> list[tuple[float, IndexRow]]:
         """(rank, image) from a list of images and a list of scores."""
         images, scores = self.get("img_path"), self.get(field)
         if scores is None:
@@ -132,7 +137,7 @@ class _Cells:
             raise self._wrong(field, scores, "a list with one number for each image")
         captions = self._captions()
         return [
-            (sign * rank, Record(self.row_number, (self._image("img_path", image, n),), captions))
+            (sign * rank, IndexRow(self.row_number, (self._image("img_path", image, n),), captions))
             for n, (image, score) in enumerate(zip(images, scores, strict=True))
             if (rank := self.score(field, score)) is not None
         ]
@@ -164,22 +169,22 @@ class _Cells:
             raise self._wrong("prompt", value, "text, or a list of texts")
         return [str(each) for each in values if each is not None] or [""]
 
-    def _image(self, field: str, value: Any, item: int | None = None) -> Ref:
+    def _image(self, field: str, value: Any, item: int | None = None) -> ImageRef:
         if isinstance(value, Mapping):  # Hugging Face's Image struct
             value = value.get("path") if value.get("bytes") is None else value["bytes"]
         if hasattr(value, "__fspath__"):
             value = str(value)
         if isinstance(value, str) and value.strip():
-            return Ref(value.strip().replace("\\", "/").removeprefix("./"))
-        if value is None and self.reading.facts.unit == "row":
+            return ImageRef(value.strip().replace("\\", "/").removeprefix("./"))
+        if value is None and self.context.info.unit == "row":
             value = b""  # a failed download among embedded images: a bad record, not a bad table
         if isinstance(value, str | list | tuple | int | float | None):
             raise self._wrong(field, value, "one image or its path")
         column = self.columns[field] + ("" if item is None else f"/{item}")
-        return self.reading.embed(value, column, self.row_number)
+        return self.context.embed(value, column, self.row_number)
 
     def _wrong(self, field: str, value: Any, wanted: str) -> DataError:
-        return self.reading.error(
+        return self.context.error(
             self.row_number,
             f'"{self.columns[field]}" is {repr(value)[:80]}, but must be {wanted}. '
             "Mend or remove the record.",

@@ -1,0 +1,252 @@
+"""What all datasets share: their common options, their splits and their plan."""
+
+import copy
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY
+from functools import cached_property
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from datamodules.datasets.options import HasOptions, with_options
+from datamodules.datasets.selection import select
+from datamodules.datasets.split import Split
+from datamodules.datasets.stream import TrainingStream
+from datamodules.errors import DataError, require
+from datamodules.io import cache
+from datamodules.load.collate import copy_row
+from datamodules.load.context import Augmentation
+from datamodules.load.readers import Reader
+from datamodules.plan.batching import Batching
+from datamodules.plan.dealing import Records
+from datamodules.plan.position import Fingerprint
+from datamodules.plan.schedules import Schedule, SingleSchedule
+from datamodules.plan.steps import Plan
+from datamodules.sources.fields import TEXT_EMBEDS, Text
+from t2i_tokenizers.prompts import PromptTokenizer
+
+_RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
+    "batch_size": (Integral, lambda n: n > 0, "a whole number above 0"),
+    "num_workers": (Integral, lambda n: n >= 0, "None, or 0 or more"),
+    "seed": (Integral, lambda n: True, "a whole number"),
+    "null_text_ratio": (Real, lambda share: 0 <= share <= 1, "from 0 to 1"),
+    "max_bad_fraction": (Real, lambda share: 0 <= share <= 1, "from 0 to 1"),
+    "val_fraction": (Real, lambda share: 0 <= share < 1, "from 0 to below 1"),
+}
+# The splits do not depend on these, so a change to one of them opens nothing again.
+_NOT_IN_SPLITS = {"batch_size", "pixels_per_batch", "num_workers", "on_data_change"}
+
+
+@with_options
+class Options(HasOptions):
+    """What every kind of data takes.
+
+    Args:
+        batch_size: Records in a batch, on each rank.
+        num_workers: Worker processes for each rank. None chooses; 0 loads in the main process.
+        seed: Decides the order, crops, flips, captions, text dropout and latent noise.
+        null_text_ratio: The share of training prompts replaced by the empty one.
+        val_fraction: The share of the training data held out for validation.
+        max_bad_fraction: The share of unreadable records past which the job stops.
+        exclude: Files to leave out: a list of names, or a file with one on each line.
+        on_data_change: What to do when a checkpoint was made with other data, buckets or seed.
+    """
+
+    _: KW_ONLY
+    batch_size: int = 16
+    num_workers: int | None = None
+    seed: int = 0
+    null_text_ratio: float = 0.0
+    val_fraction: float = 0.0
+    max_bad_fraction: float = 0.01
+    exclude: str | Path | Sequence[str | Path] | None = None
+    on_data_change: Literal["refuse", "restart"] = "refuse"
+
+    def __post_init__(self) -> None:
+        super().__init__()
+        for name, (kind, holds, wanted) in _RANGES.items():
+            value, default = getattr(self, name), getattr(type(self), name)
+            sound = default is None if value is None else isinstance(value, kind) and holds(value)
+            require(sound, name, value, wanted)
+            if isinstance(value, Integral):  # numpy's would not load with weights_only=True
+                setattr(self, name, int(value))
+        change = self.on_data_change
+        require(change in ("refuse", "restart"), "on_data_change", change, '"refuse" or "restart"')
+
+    def open_dataset(self) -> "Dataset":
+        """The data under these options. It reads nothing until it is asked for something."""
+        raise NotImplementedError
+
+    def batching(self, world_size: int) -> Batching:
+        return Batching(self.batch_size, world_size)
+
+
+class Splits(NamedTuple):
+    """Each by the number of its source. Only a mix has more than one."""
+
+    train: dict[int, Split]
+    val: dict[int, Split]
+
+    def for_training(self) -> Split:
+        """The training split of data that has one source."""
+        if not self.train:
+            raise DataError(
+                f"{self.val[0].source.name} is validation data, and there is no training data "
+                "beside it. Add some, or set val_fraction to train on a part of it."
+            )
+        return self.train[0]
+
+
+class Dataset(ABC):
+    """Opened data, under options that do not change."""
+
+    is_mix = False
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def under(self, options: Options) -> "Dataset":
+        """The same data under other options of the same kind."""
+        if options.changed_options(self.options) - _NOT_IN_SPLITS:
+            return options.open_dataset()
+        twin = copy.copy(self)
+        twin.options = options
+        return twin
+
+    @cached_property
+    def splits(self) -> Splits:
+        splits = self.open_splits()
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            cache.clean()  # only now, when all that is wanted of the cache is marked as used
+        return splits
+
+    @property
+    def named_splits(self) -> dict[str, Split]:
+        """Training first. In a mix, the names end in the source's number."""
+        return {
+            f"{name} {number}" if self.is_mix else name: split
+            for name, by_source in self.splits._asdict().items()
+            for number, split in by_source.items()
+        }
+
+    @property
+    def first_split(self) -> Split:
+        return next(iter(self.named_splits.values()))
+
+    @property
+    def schedule(self) -> Schedule:
+        return SingleSchedule([self.splits.for_training().records], self.options.seed)
+
+    def plan(self, epoch: int, world_size: int) -> Plan:
+        return self.schedule.epoch(epoch, self.options.batching(world_size))
+
+    def stream(self, world_size: int) -> TrainingStream:
+        batching, restart = self.options.batching(world_size), self.options.on_data_change
+        return TrainingStream(self.schedule, batching, self.fingerprint, restart == "restart")
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        """What a checkpoint must have been made with. Its keys are part of the stored format."""
+        return {**_fingerprint(list(self.splits.train.values())), "seed": self.options.seed}
+
+    def identity(self) -> Fingerprint:
+        """What all ranks must agree on."""
+        val = _fingerprint(list(self.splits.val.values()))
+        named = {f"validation {name}": value for name, value in val.items()}
+        return {**self.fingerprint, "batch": str(self.options.batching(1)), **named}
+
+    def check_stride(self, stride: int, model: str) -> None:
+        for split in self.named_splits.values():
+            for height, width in split.records.sizes:
+                if height % stride or width % stride:
+                    raise DataError(
+                        f"The bucket {height}x{width} is not a multiple of the {model}'s stride, "
+                        f"{stride}. Choose buckets whose sides are."
+                    )
+
+    # What is known of its batches. Each is None where it does not apply.
+
+    @property
+    def prompt_tokenizer(self) -> PromptTokenizer | None:
+        return None
+
+    @property
+    def latent_scale(self) -> float | None:
+        return None
+
+    @property
+    def latent_shape(self) -> tuple[int, ...] | None:
+        return None
+
+    @property
+    def vocab_size(self) -> int | None:
+        return None
+
+    @property
+    def empty_context(self) -> torch.Tensor | None:
+        return None
+
+    @property
+    def previews(self) -> list[Text] | None:
+        """The prompts that come with the data, to draw samples for."""
+        return None
+
+    @property
+    def preview_prompts(self) -> list[str] | None:
+        return None if self.previews is None else [text.prompt or "" for text in self.previews]
+
+    @property
+    def preview_contexts(self) -> torch.Tensor | None:
+        return embeddings_of(self.previews or [])
+
+    @abstractmethod
+    def open_splits(self) -> Splits:
+        """What `splits` holds."""
+
+    def _split(
+        self, reader: Reader, records: Records, hflip: float = 0.0, random_crop: bool = False
+    ) -> Split:
+        options = self.options
+        augmentation = Augmentation(options.seed, options.null_text_ratio, hflip, random_crop)
+        return Split(reader, records, augmentation, options.max_bad_fraction)
+
+    def _selected(self, train: Split | None, val: Split | None) -> Splits:
+        """One source's splits, after `exclude` and `val_fraction`."""
+        splits = select(train, val, self.options.exclude, self.options.val_fraction)
+        return Splits(*({0: split} if split else {} for split in splits))
+
+
+def embeddings_of(texts: Sequence[Text]) -> torch.Tensor | None:
+    """float32 (N,L,D), if there are texts and they have embeddings."""
+    if not texts or TEXT_EMBEDS.name not in texts[0].arrays:
+        return None
+    embeddings = np.empty((len(texts), *texts[0].shapes[TEXT_EMBEDS.name]), np.float32)
+    for row, text in enumerate(texts):
+        copy_row(embeddings, row, text.arrays[TEXT_EMBEDS.name])
+    return torch.from_numpy(embeddings)
+
+
+def _fingerprint(splits: Sequence[Split]) -> dict[str, str]:
+    """All that the plan takes from these splits, and nothing that depends on where they lie."""
+
+    def digest(*parts: bytes) -> str:
+        return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
+    def entries(split: Split) -> tuple[str, ...]:
+        records = split.records
+        return (
+            str(len(records)),
+            digest(split.source.digest.encode(), records.indices.tobytes()),
+            " ".join(f"{height}x{width}" for height, width in records.sizes),
+            digest(records.bucket_ids(records.indices).tobytes()),
+        )
+
+    names = ("records", "files and captions", "buckets", "bucket of each record")
+    rows = list(map(entries, splits))
+    return {name: " + ".join(row[n] for row in rows) for n, name in enumerate(names)}

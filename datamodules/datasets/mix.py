@@ -1,0 +1,143 @@
+"""Several datasets in one stream."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+from functools import cached_property
+from itertools import combinations
+from typing import Any
+
+import torch
+
+from datamodules.datasets.base import Dataset, Options, Splits
+from datamodules.datasets.options import with_options
+from datamodules.datasets.split import Split
+from datamodules.errors import DataError, require
+from datamodules.plan.mixing import MixedSchedule
+from datamodules.plan.position import Fingerprint
+from datamodules.plan.schedules import Schedule
+from datamodules.sources.fields import MOMENTS, TEXT_EMBEDS
+
+_PASSED_ON = ("seed", "null_text_ratio", "val_fraction", "max_bad_fraction", "exclude")
+
+
+@with_options
+class MixOptions(Options):
+    """Sources by weight. Each batch comes from one of them, and `batch["source"]` says which.
+
+    The mix's seed and workers apply to all. null_text_ratio, val_fraction, max_bad_fraction and
+    exclude are each source's own, unless they are set here.
+
+    Args:
+        sources: DataModules whose batches have the same keys.
+        weights: Their shares of the steps, on any scale.
+        batch_size: Records in a batch, on each rank. By default, that of the sources.
+    """
+
+    sources: Sequence[Options]
+    weights: Sequence[float]
+    _: KW_ONLY
+    batch_size: int | None = None  # type: ignore[assignment]
+    null_text_ratio: float | None = None  # type: ignore[assignment]
+    val_fraction: float | None = None  # type: ignore[assignment]
+    max_bad_fraction: float | None = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for source in self.sources:
+            simple = isinstance(source, Options) and not isinstance(source, MixOptions)
+            require(simple, "Each source", source, "a DataModule of this package, and no mix")
+            pixels = source.batching(1).pixels_per_batch
+            require(pixels is None, "In a mix, pixels_per_batch", pixels, "unset, for equal shares")
+        positive = all(0 < weight < math.inf for weight in self.weights)
+        matching = positive and 0 < len(self.sources) == len(self.weights)
+        require(matching, "weights", self.weights, "a number above 0 for each source")
+        if self.batch_size is None:
+            sizes = {source.batch_size for source in self.sources}
+            require(len(sizes) == 1, "batch_size", None, f"set, since the sources' are {sizes}")
+            self.batch_size = sizes.pop()
+
+    def open_dataset(self) -> Dataset:
+        return MixDataset(self)
+
+
+def _from_sources(name: str) -> Any:
+    """A property: that of the first source that has it."""
+
+    def find(mix: "MixDataset") -> object:
+        values = [getattr(source, name) for source in mix.sources]
+        return next((value for value in values if torch.is_tensor(value) or value), values[0])
+
+    return property(find)
+
+
+class MixDataset(Dataset):
+    options: MixOptions
+    is_mix = True
+
+    prompt_tokenizer = _from_sources("prompt_tokenizer")
+    latent_scale = _from_sources("latent_scale")
+    latent_shape = _from_sources("latent_shape")
+    vocab_size = _from_sources("vocab_size")
+    empty_context = _from_sources("empty_context")
+    previews = _from_sources("previews")
+
+    @cached_property
+    def sources(self) -> list[Dataset]:
+        values = self.options.option_values()
+        shared = {name: values[name] for name in _PASSED_ON if values[name] is not None}
+        return [source.snapshot(**shared).open_dataset() for source in self.options.sources]
+
+    @property
+    def schedule(self) -> Schedule:
+        records = [split.records for split in self.splits.train.values()]
+        return MixedSchedule(records, self.options.seed, self.options.weights)
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        weights = self.options.weights
+        shares = [round(weight / sum(weights), 9) for weight in weights]
+        return {**super().fingerprint, "weights": " + ".join(map(str, shares))}
+
+    def open_splits(self) -> Splits:
+        splits = Splits({}, {})
+        for number, source in enumerate(self.sources):
+            own = source.splits = source.open_splits()
+            splits.train[number] = own.for_training()
+            if own.val:
+                splits.val[number] = own.val[0]
+        _check_agreement(list(splits.train.values()))
+        return splits
+
+
+def _check_agreement(splits: list[Split]) -> None:
+    keys = list(map(_keys, splits))
+    conventions = [split.reader.conventions() for split in splits]
+    for one, other in combinations(range(len(splits)), 2):
+        if keys[one] != keys[other]:
+            first, second = (
+                ", ".join(sorted(keys[a] - keys[b])) or "nothing"
+                for a, b in ((one, other), (other, one))
+            )
+            raise DataError(
+                f"The sources' batch keys do not agree: only source {one} has {first}, and only "
+                f"source {other} has {second}. Give them the same kind of data and the same "
+                "tokenizer, or pack them with the same encoders."
+            )
+        for name, value in conventions[one].items():
+            if conventions[other].get(name, value) != value:
+                raise DataError(
+                    f"The numbers of sources {one} and {other} mean different things. Give them "
+                    f"the same {name}."
+                )
+
+
+def _keys(split: Split) -> set[str]:
+    """The keys of a split's batches, with the widths that one model depends on."""
+    batch, _ = split.load(split.alone(split.records.indices[0]), 0, training=True)
+    images = (image for image in split.source.fields.images if image.has(MOMENTS))
+    axes = {TEXT_EMBEDS.name: -1} | {"latents" + image.suffix: 1 for image in images}
+    return {
+        f"{key} ({value.shape[axes[key]]} wide)" if key in axes else key
+        for key, value in batch.items()
+    }

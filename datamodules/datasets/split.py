@@ -1,0 +1,121 @@
+"""A split: its records, and how a step of them becomes a batch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from datamodules.errors import BadRecord, DataError
+from datamodules.load.collate import Buffers, Collator, FreshBuffers
+from datamodules.load.context import Augmentation, BatchContext
+from datamodules.load.readers import Reader
+from datamodules.load.sample import Sample, make_sample
+from datamodules.plan.buckets import Buckets
+from datamodules.plan.dealing import BucketedRecords, Records
+from datamodules.plan.draws import bits, key_of
+from datamodules.plan.steps import PADDING, Step
+from datamodules.sources.source import Source
+
+_TRIES = 16  # stand-ins from the step's bucket, and as many again from anywhere
+
+
+class LoadedBatch(NamedTuple):
+    batch: dict[str, Any]
+    problems: dict[int, str]  # why a record could not be read, by its index
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    reader: Reader
+    records: Records
+    augmentation: Augmentation
+    max_bad_fraction: float
+
+    @property
+    def source(self) -> Source:
+        return self.reader.source
+
+    def only(self, indices: np.ndarray) -> "Split":
+        return replace(self, records=replace(self.records, indices=indices))
+
+    def alone(self, index: int) -> Step:
+        """A step of just this record, in its own bucket."""
+        (bucket,) = self.records.bucket_ids(np.array([index])).tolist()
+        size = self.records.sizes[bucket] if self.records.sizes else None
+        return Step(np.array([[index]]), size, bucket, 0, 0)
+
+    def load(
+        self,
+        step: Step,
+        rank: int,
+        training: bool,
+        buffers: Buffers | None = None,
+        *,
+        stand_ins: bool = True,
+    ) -> LoadedBatch:
+        """One rank's batch. Without `stand_ins`, a bad record is raised."""
+        context = BatchContext(step.size, step.epoch, training, self.augmentation)
+        is_real = step.indices[rank] != PADDING
+        planned = np.where(is_real, step.indices[rank], step.indices[0, 0])
+        collator = Collator(self.reader, context, len(planned), buffers or FreshBuffers())
+        delivered, problems = [], dict[int, str]()
+        for index, choices in zip(planned.tolist(), context.choices(planned), strict=True):
+            try:
+                sample = make_sample(self.reader, index, context, choices)
+            except BadRecord as error:
+                if not stand_ins:
+                    raise
+                problems[index] = str(error)
+                index, sample = self._stand_in(index, step, context, problems)
+            collator.add(sample)
+            delivered.append(index)
+
+        indices = np.array(delivered)
+        batch = collator.finish(indices)
+        if training:
+            batch["indices"] = torch.from_numpy(indices)
+        else:  # an unreadable record keeps its place, so that the user can tell which it was
+            batch["indices"] = torch.from_numpy(planned)
+            batch["valid"] = torch.from_numpy(is_real & (indices == planned))
+        return LoadedBatch(batch, problems)
+
+    def _stand_in(
+        self, bad: int, step: Step, context: BatchContext, problems: dict[int, str]
+    ) -> tuple[int, Sample]:
+        for index in self._candidates(bad, step, context):
+            if index not in problems:
+                (choices,) = context.choices(np.array([index]))
+                try:
+                    return index, make_sample(self.reader, index, context, choices)
+                except BadRecord as error:
+                    problems[index] = str(error)
+        raise DataError(
+            f"{len(problems)} records failed with none that could stand in, so the data set seems "
+            "to be unreachable or broken. `t2i check` lists all faults.\n"
+            + "\n".join(list(problems.values())[:5])
+        )
+
+    def _candidates(self, bad: int, step: Step, context: BatchContext) -> Iterator[int]:
+        """They depend on the step, and not on who loads it. Those that it holds come last."""
+        everyone = self.records.indices
+        same_bucket = everyone[self.records.bucket_ids(everyone) == step.bucket]
+        lots = bits(key_of(context.key("stand-in"), bad), np.arange(_TRIES))
+        for among in (same_bucket, everyone):
+            if len(among) > _TRIES:
+                drawn = among[lots % np.uint64(len(among))]
+            else:
+                drawn = among[np.argsort(lots[: len(among)])]
+            in_step = np.isin(drawn, step.indices)
+            yield from drawn[np.argsort(in_step, kind="stable")].tolist()
+
+
+def all_records(source: Source, buckets: Buckets | None = None) -> Records:
+    """With one bucket there is no choice to make, and no size is read."""
+    sizes = source.sizes() if buckets and len(buckets.sizes) > 1 else None
+    indices = np.arange(len(source), dtype=np.int32)[source.usable()]
+    if buckets is None:
+        return Records(indices)
+    bucket_of = np.zeros(len(source), np.uint16) if sizes is None else buckets.assign(sizes)
+    return BucketedRecords(indices, buckets, bucket_of)

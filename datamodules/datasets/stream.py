@@ -1,0 +1,74 @@
+"""A dataset's training steps as one group of ranks takes them, and the way back into them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from datamodules.errors import DataError
+from datamodules.io.notices import notice, warn
+from datamodules.plan.batching import Batching
+from datamodules.plan.position import (
+    EpochPart,
+    Fingerprint,
+    Position,
+    differences,
+    is_state,
+    read_state,
+    write_state,
+)
+from datamodules.plan.schedules import Schedule
+from datamodules.plan.steps import Plan
+
+
+@dataclass(frozen=True)
+class TrainingStream:
+    schedule: Schedule
+    batching: Batching
+    fingerprint: Fingerprint
+    restart_on_change: bool
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.schedule.step_count(self.batching)
+
+    def rest(self, position: Position) -> Plan:
+        """The steps from `position` to the end of its epoch."""
+        plan = self.schedule.after(position.epoch, position.history, self.batching)
+        first_step = self.steps_per_epoch - len(plan)
+        return plan[max(0, position.step - first_step) :]
+
+    def save(self, position: Position) -> dict[str, Any]:
+        return write_state(position, self.batching, self.fingerprint)
+
+    def restore(self, state: Mapping[str, Any] | None) -> Position | None:
+        """Where to go on from, with this stream's batching. None means from the beginning."""
+        if state is None or not is_state(state):
+            warn("The checkpoint has no position in the data, so the data starts afresh.")
+            return None
+        position, batching, fingerprint = read_state(state)
+        if found := differences(fingerprint, self.fingerprint, "then", "now"):
+            changed = "The data, buckets or seed have changed since the checkpoint"
+            if self.restart_on_change:
+                warn(f"{changed}, so the data starts afresh.")
+                return None
+            raise DataError(
+                f'{changed}:\n{found}\nUndo that, or pass on_data_change="restart" '
+                "(--data.on_data_change restart) to keep the weights and start the data afresh. "
+                "If the checkpoint is of another run, give this one a folder of its own."
+            )
+        return self._rebatched(position.onward(), batching)
+
+    def _rebatched(self, position: Position, earlier: Batching) -> Position:
+        """A position that was reached with another batching, in this one's steps."""
+        is_start_of_epoch = not position.step and not position.history
+        if is_start_of_epoch or self.schedule.same_steps(earlier, self.batching):
+            return position
+        history = (*position.history, EpochPart(earlier, position.step))
+        rest = self.schedule.after(position.epoch, history, self.batching)
+        notice(
+            f"The global batch has changed from {earlier} to {self.batching}. The rest of "
+            f"epoch {position.epoch} is {len(rest)} steps of the records not yet seen."
+        )
+        if not rest:
+            return Position(position.epoch + 1)
+        return Position(position.epoch, self.steps_per_epoch - len(rest), history)

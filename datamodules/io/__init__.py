@@ -1,0 +1,1 @@
+"""Storage, the cache, and the reading of text, configs and .npy files."""

@@ -1,0 +1,89 @@
+"""The keys of a batch."""
+
+from collections.abc import Mapping
+from typing import TypedDict
+
+from torch import Tensor
+
+from datamodules.errors import DataError
+
+
+class Batch(TypedDict, total=False):
+    """A plain dict. A key that does not apply is absent."""
+
+    # (B,3,H,W): uint8 from the loader, float in [-1, 1] when a Trainer's step sees it
+    images: Tensor
+    latent_moments: Tensor  # (B,2C,h,w): the VAE's mean and log-variance, unscaled
+    latents: Tensor  # (B,C,h,w): a sample from the moments, times latent_scale
+    image_tokens: Tensor  # int64 (B,h,w)
+    original_sizes: Tensor  # int64 (B,2): upright (height, width)
+    crop_offsets: Tensor  # int64 (B,2): (top, left) in the resized image, true after a flip
+
+    images_win: Tensor
+    images_lose: Tensor
+    images_ref: Tensor
+    latent_moments_win: Tensor
+    latent_moments_lose: Tensor
+    latent_moments_ref: Tensor
+    latents_win: Tensor
+    latents_lose: Tensor
+    latents_ref: Tensor
+    image_tokens_win: Tensor
+    image_tokens_lose: Tensor
+    image_tokens_ref: Tensor
+    original_sizes_win: Tensor
+    original_sizes_lose: Tensor
+    crop_offsets_win: Tensor
+    crop_offsets_lose: Tensor
+
+    prompts: list[str]
+    input_ids: Tensor  # int64 (B,L)
+    attention_mask: Tensor  # int64 (B,L)
+    text_embeds: Tensor  # (B,L,D)
+    text_dropped: Tensor  # bool (B,): every text key holds the empty prompt
+    captions: list[list[str]]  # outside training: all the captions of each record
+    labels: Tensor  # int64 (B,)
+
+    indices: Tensor  # int64 (B,): the record delivered, by its position in the source
+    source: Tensor  # int64 (B,): in a mix, the source's position in `sources`
+    valid: Tensor  # bool (B,), outside training: False for padding and unreadable records
+
+
+def image_suffixes(batch: Mapping[str, object], name: str = "images") -> list[str]:
+    """The images that a batch has this array of: "_win" for `images_win`, and "" for `images`."""
+    keys = (key for key in batch if key == name or key.startswith(name + "_"))
+    return [key.removeprefix(name) for key in keys if isinstance(batch[key], Tensor)]
+
+
+_REMEDIES = {
+    "images": "Use ImageTextDataModule, or a feature set or packed store of single images.",
+    "images_win": "Use DPOPairDataModule, or a store packed from one.",
+    "image_tokens": (
+        "Tokenize single images with a VQGAN (--vqgan.checkpoint PATH, or "
+        "VQGANTokenizationCallback), or use a store packed with --vqgan."
+    ),
+    **dict.fromkeys(
+        ("latents", "latent_moments"), "Use a feature set, or a store packed with --vae."
+    ),
+    "prompts": "Use a source with captions.",
+    **dict.fromkeys(
+        ("input_ids", "attention_mask"), "Give the data a tokenizer (--data.tokenizer NAME)."
+    ),
+    "text_embeds": "Use a feature set, or a store packed with --text-encoder.",
+    "labels": "Use class folders.",
+}
+
+
+def remedy_for(*keys: object) -> str | None:
+    """The easiest way to get one of these, if any is a batch key."""
+    names = {str(key).replace("_lose", "_win") for key in keys}
+    return next((remedy for name, remedy in _REMEDIES.items() if name in names), None)
+
+
+def missing_key(batch: Mapping[str, object], user: str, *keys: str) -> DataError:
+    """The error for a model or callback that needs one of `keys` and got none."""
+    wanted = " or ".join(f'"{key}"' for key in keys)
+    remedy = remedy_for(*keys) or ""
+    if "images" in keys and "valid" in batch and "latents" in batch:
+        remedy += " If this batch is from val_root, which has no images, use val_fraction."
+    return DataError(f"{user} needs the batch key {wanted}, but got {', '.join(batch)}. {remedy}")

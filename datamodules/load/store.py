@@ -1,0 +1,75 @@
+"""Records of a packed store: views into its memory-mapped shards."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from datamodules.load.geometry import View
+from datamodules.load.readers import ImageOrigin, LatentScaling, Reader
+from datamodules.plan.buckets import Size
+from datamodules.sources.fields import ImageField, Text
+from datamodules.store.reader import StoredSplit
+
+
+class StoreReader(Reader):
+    source: StoredSplit
+    decodes = False
+
+    def __init__(self, source: StoredSplit) -> None:
+        info = source.store.info
+        self.source, self.fixed_caption = source, source.fixed_caption
+        self.latent_scaling = LatentScaling(info.latent_scale, info.latent_shift)
+
+    def record(self, index: int) -> "StoredRecord":
+        first, stop = self.source.prompt_starts[index : index + 2].tolist()
+        return StoredRecord(self.source, index, first, stop - first)
+
+    def empty_text(self) -> Text | None:
+        store = self.source.store
+        return None if store.info.empty_prompt is None else store.text(store.info.empty_prompt)
+
+    def conventions(self) -> dict[str, object]:
+        encoders = self.source.store.info.encoders
+        known = {name: (own["digest"], own.get("scale")) for name, own in encoders.items()}
+        return {**known, "latent scale and shift": self.latent_scaling}
+
+
+@dataclass(slots=True)
+class StoredRecord:
+    source: StoredSplit
+    index: int
+    first_caption: int  # in the split's `prompt_ids`
+    caption_count: int
+
+    @property
+    def label(self) -> int:
+        return int(self.source.labels[self.index])
+
+    def image(self, slot: int, size: Size | None, view: View) -> dict[str, np.ndarray]:
+        source = self.source
+        arrays = source.store.item(*source.places[self.index, slot, int(view.flip)].tolist())
+        if size is not None and source.store.buckets is not None:
+            stored_size = source.store.buckets.sizes[source.bucket_of[self.index]]
+            if size != stored_size:
+                _crop(arrays, source.fields.images[slot], stored_size, size)
+        return arrays
+
+    def text(self, number: int) -> Text:
+        return self.source.store.text(self.source.prompt_ids.item(self.first_caption + number))
+
+    def image_origin(self, slot: int, size: Size | None) -> ImageOrigin:
+        arrays = self.image(slot, size, View())
+        return ImageOrigin({name: [array] for name, array in arrays.items()})
+
+
+def _crop(arrays: dict[str, np.ndarray], field: ImageField, stored: Size, wanted: Size) -> None:
+    """Cuts the grids, about their centres, to the size that the step's records share."""
+    grids = [array.name for array in field.arrays if array.is_grid]
+    strides = {name: stored[1] // arrays[name].shape[-1] for name in grids}
+    common = math.lcm(*strides.values())  # so that latents and tokens show the same part
+    start = (np.array(stored) - wanted) // (2 * common) * common
+    for name, stride in strides.items():
+        (top, left), (bottom, right) = start // stride, (start + wanted) // stride
+        arrays[name] = arrays[name][..., top:bottom, left:right]
+    arrays["crop_offsets"] = arrays["crop_offsets"] + start

@@ -1,0 +1,118 @@
+"""A DataModule for each kind of data. Its arguments are those of the options that it inherits."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from datamodules.datasets.features import FeatureDataset, JDBOptions, MSCOCOOptions
+from datamodules.datasets.images import ImageOptions, PairOptions
+from datamodules.datasets.mix import MixOptions
+from datamodules.datasets.store import StoreOptions
+from datamodules.errors import DataError
+from datamodules.modules.base import BaseDataModule
+from t2i_tokenizers.prompts import PromptTokenizer
+
+
+class _WithTokenizer(BaseDataModule):
+    @property
+    def prompt_tokenizer(self) -> PromptTokenizer | None:
+        """The tokenizer in use, for prompts of your own."""
+        return self.open_dataset().prompt_tokenizer
+
+
+class _WithFeatures(BaseDataModule):
+    @property
+    def latent_shape(self) -> tuple[int, ...] | None:
+        """(channels, height, width) of the first record's `latents`, if it has them."""
+        return self.open_dataset().latent_shape
+
+    @property
+    def empty_context(self) -> torch.Tensor | None:
+        """The empty prompt's embedding, (L,D)."""
+        return self.open_dataset().empty_context
+
+    @property
+    def preview_prompts(self) -> list[str] | None:
+        return self.open_dataset().preview_prompts
+
+    @property
+    def preview_contexts(self) -> torch.Tensor | None:
+        """The preview prompts' embeddings, (N,L,D)."""
+        return self.open_dataset().preview_contexts
+
+
+class _WithStores(_WithFeatures):
+    @property
+    def latent_scale(self) -> float | None:
+        return self.open_dataset().latent_scale
+
+    @property
+    def vocab_size(self) -> int | None:
+        """The number of codes that `image_tokens` can take, if the data has them."""
+        return self.open_dataset().vocab_size
+
+
+class _FeatureDataModule(_WithFeatures):
+    @property
+    def fid_stats(self) -> str | Path | None:
+        """The path that was given, or else a fid_stats*.npz that lies in the set."""
+        if self._given_fid_stats is not None:
+            return self._given_fid_stats
+        dataset = self.open_dataset()
+        assert isinstance(dataset, FeatureDataset)
+        return dataset.found_fid_stats
+
+    @fid_stats.setter
+    def fid_stats(self, path: str | Path | None) -> None:
+        self._given_fid_stats = path
+
+    def option_value(self, name: str) -> Any:
+        return self._given_fid_stats if name == "fid_stats" else super().option_value(name)
+
+
+class ImageTextDataModule(_WithTokenizer, ImageOptions):
+    """Images with captions or class names, in aspect-ratio buckets."""
+
+
+class DPOPairDataModule(ImageTextDataModule, PairOptions):
+    """Preference pairs. Winner and loser share the winner's bucket, the crop and the flip."""
+
+
+class MSCOCOFeatureDataModule(_FeatureDataModule, MSCOCOOptions):
+    """MSCOCO features in U-ViT's or CrossFlow's layout: `train/` and `val/` under `root`.
+
+    With `val_fraction`, validation is held out of `train/`, or of `val/` if that is all there is.
+    """
+
+
+class JDBFeatureDataModule(_FeatureDataModule, JDBOptions):
+    """JourneyDB features in CrossFlow's layout."""
+
+
+class PackedDataModule(_WithStores, StoreOptions):
+    """Latents, tokens, embeddings or pixels from `t2i pack`, memory-mapped."""
+
+
+class MixedDataModule(_WithStores, _WithTokenizer, MixOptions):
+    """Sources by weight. Each batch comes from one of them, and `batch["source"]` says which.
+
+    `latent_shape` and its like are those of the first source that has them.
+    """
+
+    def __post_init__(self) -> None:
+        if any(isinstance(source, Mapping) for source in self.sources):  # from a checkpoint
+            self.sources = [_rebuilt(s) if isinstance(s, Mapping) else s for s in self.sources]
+        super().__post_init__()
+
+
+def _rebuilt(source: Mapping[str, Any]) -> BaseDataModule:
+    """A checkpoint is data, so it may name only the classes of this file."""
+    kind = globals().get(str(source.get("class_path")).removeprefix("datamodules."))
+    if not (isinstance(kind, type) and issubclass(kind, BaseDataModule)):
+        raise DataError(
+            f"The source {source.get('class_path')} is not one of this package's DataModules. "
+            "Pass the sources themselves: sources=[...]."
+        )
+    return kind(**source.get("init_args", {}))

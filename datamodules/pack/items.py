@@ -1,0 +1,176 @@
+"""A dataset as items: each image as it is stored, and each text.
+
+An item's key is a hash of all that its stored values depend on. That is the whole mechanism of
+staleness: what the store has under the key is kept, and anything else is encoded.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from datamodules.datasets.base import Dataset
+from datamodules.datasets.features import FeatureDataset
+from datamodules.datasets.images import ImageDataset, ImageOptions
+from datamodules.datasets.split import Split
+from datamodules.errors import BadRecord, DataError
+from datamodules.load.geometry import View
+from datamodules.load.readers import LatentScaling, Record
+from datamodules.pack.encoders import Settings, load_encoders, signature
+from datamodules.plan.buckets import Size
+from datamodules.plan.dealing import BucketedRecords
+from datamodules.sources.fields import PIXELS, Text
+from t2i_tokenizers.image_encoders import VAEEncoder
+from t2i_tokenizers.text_encoder import TextEncoder
+
+EXTRAS = "extras"  # stands for a split, with one record: the empty prompt, then the previews
+_VERSION = 1  # of decoding and resizing; raising it makes every stored image stale
+
+
+class Item(NamedTuple):
+    split: str
+    record: int
+    number: int  # among the record's texts, or its images: each one, then its flipped copy
+    key: str
+
+
+class DatasetItems:
+    """An encoder's output replaces what the data has of the same name; the rest is copied."""
+
+    def __init__(self, dataset: Dataset, settings: Settings, device: torch.device) -> None:
+        if not isinstance(dataset, ImageDataset | FeatureDataset):
+            raise DataError(
+                f"A {'mix' if dataset.is_mix else 'store'} cannot be packed. Pack the images or "
+                "features that it reads, each source into a store of its own."
+            )
+        self.dataset, self.settings = dataset, settings
+        self.splits, self.first = dataset.named_splits, dataset.first_split
+        self.encoders = load_encoders(settings, device)
+        self.image_encoders = [each for each in self.encoders if PIXELS.name in each.takes]
+        self.text_encoders = [each for each in self.encoders if PIXELS.name not in each.takes]
+        self.flips = (False, True) if self.first.augmentation.hflip else (False,)
+
+        self.tokenizer, self.latent_scaling = (
+            dataset.prompt_tokenizer,
+            self.first.reader.latent_scaling,
+        )
+        for encoder in self.encoders:
+            dataset.check_stride(encoder.stride, encoder.kind.upper())
+            if isinstance(encoder, VAEEncoder):
+                self.latent_scaling = LatentScaling(*encoder.latent_scaling)
+            if isinstance(encoder, TextEncoder):
+                length = dataset.options.option_values().get("max_length")
+                self.tokenizer = encoder.tokenizer(self.tokenizer, length)
+        for split in self.splits.values():
+            self._check_inputs(split)
+
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        records, options = self.first.records, self.dataset.options
+        return {
+            "buckets": records.buckets.sets if isinstance(records, BucketedRecords) else None,
+            "crop": "center",
+            "hflip": self.first.augmentation.hflip,
+            "background": options.background if isinstance(options, ImageOptions) else None,
+            "precision": self.settings.precision,
+            "dtype": self.settings.dtype,
+        }
+
+    @cached_property
+    def empty(self) -> Text | None:
+        return self._tokenized([""])[0] if self.tokenizer else self.first.reader.empty_text()
+
+    @cached_property
+    def previews(self) -> list[Text]:
+        """The prompts that were asked for, or those that come with the data, or eight captions."""
+        own, asked = self.dataset.previews, self.settings.preview_prompts
+        if own is None:
+            split = self.splits.get("val", self.first)
+            texts = (split.reader.record(index).text(0) for index in split.records.indices[:64])
+            own = list({text.prompt: text for text in texts}.values())[:8]
+        if asked or self.tokenizer:
+            return self._tokenized(asked or [text.prompt or "" for text in own])
+        return own
+
+    def hash_record(self, name: str, index: int) -> dict[str, Any]:
+        """The keys of a record's items, which takes reading its files but no decoding."""
+        row: dict[str, Any] = {"split": name, "index": index, "height": 0, "width": 0, "label": -1}
+        try:
+            if name == EXTRAS:
+                images, texts = [], self._extras()
+            else:
+                record = self.splits[name].reader.record(index)
+                texts, row["label"] = self._texts(record), record.label
+                images, (row["height"], row["width"]) = self._image_keys(name, index, record)
+        except BadRecord as error:
+            return row | {"images": [], "texts": [], "prompts": [], "problem": str(error)}
+        encoders = signature(self.text_encoders, self.settings)
+        row["images"], row["prompts"] = images, [text.prompt for text in texts]
+        row["texts"] = [_key(encoders, text.prompt, *text.arrays.values()) for text in texts]
+        return row | {"hash": _key(*images, *row["texts"], row["label"])}
+
+    def image(self, item: Item) -> dict[str, np.ndarray]:
+        """An image item's arrays, before the encoders."""
+        split, (slot, flip) = self.splits[item.split], divmod(item.number, len(self.flips))
+        size = split.alone(item.record).size
+        return split.reader.record(item.record).image(slot, size, View(flip=bool(flip)))
+
+    def text(self, item: Item) -> Text:
+        if item.split == EXTRAS:
+            return self._extras()[item.number]
+        return self._texts(self.splits[item.split].reader.record(item.record))[item.number]
+
+    def describe(self, item: Item) -> str:
+        if item.split == EXTRAS:
+            return f"the prompt {self.text(item).prompt!r}"
+        return self.splits[item.split].source.describe(item.record)
+
+    def _check_inputs(self, split: Split) -> None:
+        name, fields = split.source.name, split.source.fields
+        if self.image_encoders and not fields.images[0].has(PIXELS):
+            raise DataError(f"{name} has no images to encode. Leave out --vae and --vqgan.")
+        if self.text_encoders and not fields.has_prompts:
+            raise DataError(f"{name} has no prompts to encode. Leave out --text-encoder.")
+        if self.settings.preview_prompts and fields.text_arrays and not self.text_encoders:
+            raise DataError("--preview-prompts for a feature set need a --text-encoder.")
+
+    def _image_keys(self, name: str, index: int, record: Record) -> tuple[list[str], Size]:
+        """The keys, and the size of the record's first picture."""
+        split, encoders = self.splits[name], signature(self.image_encoders, self.settings)
+        replaced = {array for encoder in self.image_encoders for array in encoder.gives}
+        size, slots = split.alone(index).size, range(len(split.source.fields.images))
+        keys, origins = [], [record.image_origin(slot, size) for slot in slots]
+        for origin in origins:
+            inputs = (x for n, own in origin.inputs.items() if n not in replaced for x in own)
+            content = _key(_VERSION, encoders, *inputs)
+            keys += [_key(content, flip) for flip in self.flips]
+        return keys, origins[0].size
+
+    def _extras(self) -> list[Text]:
+        return [*filter(None, [self.empty]), *self.previews]
+
+    def _texts(self, record: Record) -> list[Text]:
+        texts = [record.text(number) for number in range(record.caption_count)]
+        return self._tokenized([text.prompt or "" for text in texts]) if self.tokenizer else texts
+
+    def _tokenized(self, prompts: Sequence[str]) -> list[Text]:
+        if self.tokenizer is None:
+            return [Text(prompt) for prompt in prompts]
+        rows = zip(prompts, *(tensor.numpy() for tensor in self.tokenizer(prompts)), strict=True)
+        return [
+            Text(prompt, {"input_ids": ids, "attention_mask": mask}) for prompt, ids, mask in rows
+        ]
+
+
+def _key(*parts: object) -> str:
+    """Stores hold these. A part's repr() must never change, be it from a tuple to a NamedTuple."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            digest.update(repr((part.shape, part.dtype.str)).encode())
+            part = part.tobytes()
+        digest.update(part if isinstance(part, bytes) else repr(part).encode())
+    return digest.hexdigest()[:32]

@@ -1,0 +1,165 @@
+"""The records of one split, and how they are dealt into steps."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from datamodules.plan.batching import Batching
+from datamodules.plan.buckets import Buckets, Size
+from datamodules.plan.draws import key_of, permutation
+from datamodules.plan.quotas import step_quotas
+from datamodules.plan.steps import PADDING, Plan, cut_into_steps, join
+
+
+@dataclass(frozen=True, eq=False)
+class Records:
+    """Records that all have one shape, as a feature set's do. Any of them can share a step."""
+
+    indices: np.ndarray  # positions in the source, ascending
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @property
+    def sizes(self) -> list[Size]:
+        """Those of the buckets."""
+        return []
+
+    def bucket_ids(self, indices: np.ndarray) -> np.ndarray:
+        return np.zeros(len(indices), np.uint16)
+
+    def global_batches(self, batching: Batching) -> np.ndarray:
+        """For each bucket id."""
+        return np.array([batching.global_batch])
+
+    def step_count(self, batching: Batching) -> int:
+        """The number of training steps, which is the same in every epoch."""
+        return len(self) // batching.global_batch
+
+    def deal(self, indices: np.ndarray, batching: Batching, key: int) -> Plan:
+        """Shuffles `indices` into training steps, leaving out less than one global batch."""
+        plan = self._fill_steps(indices, batching, key)
+        return plan[permutation(key_of(key, "steps"), len(plan))]
+
+    def in_order(self, batching: Batching) -> Plan:
+        """Steps that hold every record once, in its own bucket, padded to even out the ranks."""
+        world_size, batches = batching.world_size, self.global_batches(batching)
+        ids, plans = self.bucket_ids(self.indices), []
+        for bucket in np.flatnonzero(_histogram(ids, len(batches))):
+            members = self.indices[ids == bucket]
+            members = np.pad(members, (0, -len(members) % world_size), constant_values=PADDING)
+            starts = np.arange(0, len(members), batches[bucket])
+            lengths = np.diff(starts, append=len(members))
+            plans.append(self._steps(members, np.full(len(lengths), bucket), lengths, world_size))
+        return join(plans)
+
+    def _fill_steps(self, indices: np.ndarray, batching: Batching, key: int) -> Plan:
+        count = len(indices) // batching.global_batch
+        lengths = np.full(count, batching.global_batch)
+        shuffled = indices.take(permutation(key, len(indices)))[: lengths.sum()]
+        return self._steps(shuffled, np.zeros(count, int), lengths, batching.world_size)
+
+    def _steps(
+        self, indices: np.ndarray, buckets: np.ndarray, lengths: np.ndarray, world_size: int
+    ) -> Plan:
+        """`indices` cut into steps of these buckets and lengths."""
+        return cut_into_steps(indices, buckets, lengths, world_size)
+
+
+@dataclass(frozen=True, eq=False)
+class BucketedRecords(Records):
+    """Records of many shapes. All those of one step are brought to the size of one bucket."""
+
+    buckets: Buckets
+    bucket_of: np.ndarray  # for every position in the source
+    # Stored grids cannot be resized, so a step shrinks to the shape that its records share.
+    fixed_grids: bool = False
+
+    @property
+    def sizes(self) -> list[Size]:
+        return self.buckets.sizes
+
+    def bucket_ids(self, indices: np.ndarray) -> np.ndarray:
+        return self.bucket_of[indices]
+
+    def global_batches(self, batching: Batching) -> np.ndarray:
+        return batching.global_batches(self.buckets)
+
+    def step_count(self, batching: Batching) -> int:
+        return int(step_quotas(self._counts, self.global_batches(batching), self.buckets).sum())
+
+    @cached_property
+    def _counts(self) -> np.ndarray:
+        return _histogram(self.bucket_ids(self.indices), len(self.sizes))
+
+    def _fill_steps(self, indices: np.ndarray, batching: Batching, key: int) -> Plan:
+        """Each bucket gets a quota of steps, and fills it with its own records.
+
+        The leftovers are pooled, in order of aspect ratio, into the places that remain.
+        """
+        # In the narrowest type, since shuffling them is bound by the processor's cache.
+        ids = self.bucket_ids(indices).astype(np.min_scalar_type(len(self.sizes)))
+        batches = self.global_batches(batching)
+        quotas = step_quotas(_histogram(ids, len(self.sizes)), batches, self.buckets)
+        indices, ids = _shuffled(key, indices, ids)
+
+        plans, left_over, left_over_ids = [], indices[:0], ids[:0]
+        for bucket_set in self.buckets.ranges:
+            members, member_ids = indices, ids
+            if len(self.buckets.sets) > 1:  # what a larger set leaves over is scaled down
+                inside = (ids >= bucket_set.start) & (ids < bucket_set.stop)
+                moved_ids = self.buckets.moved_into(bucket_set)[left_over_ids]
+                members, member_ids = _shuffled(
+                    key_of(key, bucket_set.start),
+                    np.concatenate([left_over, indices[inside]]),
+                    np.concatenate([moved_ids, ids[inside]]),
+                )
+            own_quotas = np.zeros_like(quotas)
+            own_quotas[bucket_set] = quotas[bucket_set]
+            places = own_quotas * batches
+            # The remainder is cut from the shuffle, not from the leftovers, or rare shapes would
+            # be the ones that are always missed.
+            kept = places.sum()
+            left_over, left_over_ids = members[kept:], member_ids[kept:]
+            filled = _fill_places(members[:kept], member_ids[:kept], places)
+            buckets = np.repeat(np.arange(len(quotas)), own_quotas)
+            plans.append(self._steps(filled, buckets, batches[buckets], batching.world_size))
+        return join(plans)
+
+    def _steps(
+        self, indices: np.ndarray, buckets: np.ndarray, lengths: np.ndarray, world_size: int
+    ) -> Plan:
+        plan = cut_into_steps(indices, buckets, lengths, world_size)
+        shapes = np.array(self.sizes, np.int32)
+        sizes = shapes[buckets]
+        if self.fixed_grids and len(plan):
+            ids = np.where(indices == PADDING, np.repeat(buckets, lengths), self.bucket_of[indices])
+            sizes = np.minimum.reduceat(shapes[ids], plan.table["start"])
+        plan.table["height"], plan.table["width"] = sizes.T
+        return plan
+
+
+def _shuffled(key: int, indices: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    order = permutation(key, len(indices))
+    return indices.take(order), ids.take(order)
+
+
+def _histogram(ids: np.ndarray, bins: int) -> np.ndarray:
+    counts = np.zeros(bins, np.int64)
+    for start in range(0, len(ids), 1 << 16):  # bincount widens its input to 64 bits
+        counts += np.bincount(ids[start : start + (1 << 16)], minlength=bins)
+    return counts
+
+
+def _fill_places(indices: np.ndarray, ids: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """`indices` laid out bucket after bucket, `places[b]` of them for bucket b."""
+    grouped = indices[np.argsort(ids, kind="stable")]
+    groups = np.split(grouped, np.cumsum(_histogram(ids, len(places)))[:-1])
+    leftovers = np.concatenate([group[room:] for group, room in zip(groups, places, strict=True)])
+    pieces = []
+    for group, room in zip(groups, places, strict=True):
+        lacking = max(0, room - len(group))
+        pieces += [group[:room], leftovers[:lacking]]
+        leftovers = leftovers[lacking:]
+    return np.concatenate(pieces)

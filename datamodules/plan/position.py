@@ -1,0 +1,74 @@
+"""Where a run is in its data, and how checkpoints hold that."""
+
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
+from typing import Any, NamedTuple
+
+from datamodules.errors import DataError
+from datamodules.plan.batching import Batching
+
+FORMAT, VERSION = "t2i-datamodules", 1
+
+Fingerprint = Mapping[str, str | int]  # all that a plan depends on, by name
+
+
+class EpochPart(NamedTuple):
+    """An earlier part of an epoch, which ran with another batching."""
+
+    batching: Batching
+    stop: int  # the step that it stopped at
+
+
+@dataclass(frozen=True)
+class Position:
+    """A point in the data: after `step` steps of an epoch."""
+
+    epoch: int = 0
+    step: int = 0
+    history: tuple[EpochPart, ...] = ()
+    finished: bool = False  # the epoch ended there, be it by limit_train_batches
+
+    def onward(self) -> "Position":
+        return Position(self.epoch + 1) if self.finished else self
+
+
+def write_state(position: Position, batching: Batching, fingerprint: Fingerprint) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "fingerprint": dict(fingerprint),
+        "epoch": position.epoch,
+        "step": position.step,
+        "finished": position.finished,
+        "batching": list(astuple(batching)),
+        "history": [[list(astuple(part.batching)), part.stop] for part in position.history],
+    }
+
+
+def read_state(state: Mapping[str, Any]) -> tuple[Position, Batching, Fingerprint]:
+    if state["version"] != VERSION:
+        raise DataError(
+            f"The checkpoint's data state is of version {state['version']}, and this release reads "
+            f"version {VERSION}. Upgrade t2i-datamodules."
+        )
+    history = tuple(EpochPart(Batching(*batching), stop) for batching, stop in state["history"])
+    position = Position(state["epoch"], state["step"], history, state["finished"])
+    return position, Batching(*state["batching"]), state["fingerprint"]
+
+
+def is_state(value: object) -> bool:
+    return isinstance(value, Mapping) and value.get("format") == FORMAT
+
+
+def find_state(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Lightning files it under the DataModule's class name, which may have changed since."""
+    return next(filter(is_state, checkpoint.values()), None)
+
+
+def differences(one: Fingerprint, other: Fingerprint, first: str, second: str) -> str:
+    """A line for each entry that differs, or that only one of them has."""
+    return "\n".join(
+        f"  {name}: {one.get(name)} {first}, {other.get(name)} {second}"
+        for name in {**one, **other}
+        if one.get(name) != other.get(name)
+    )

@@ -1,0 +1,1 @@
+"""What runs a dataset on a machine: loaders, workers, buffers and ranks."""

@@ -1,0 +1,134 @@
+"""What `train_dataloader()` and its siblings return.
+
+They are plain iterables, not DataLoaders, so Lightning and Fabric leave their sharding alone.
+"""
+
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import torch
+
+from datamodules.datasets.base import Dataset
+from datamodules.datasets.split import LoadedBatch, Split
+from datamodules.datasets.stream import TrainingStream
+from datamodules.errors import DataError
+from datamodules.load.batch import Batch
+from datamodules.load.collate import Buffers
+from datamodules.plan.steps import Plan, Step
+from datamodules.runtime import ranks
+from datamodules.runtime.bad_records import BadRecordCounter
+from datamodules.runtime.progress import OwnProgress, Progress
+from datamodules.runtime.workers import Workers
+
+_MOST_PROCESSES, _MOST_THREADS = 16, 4
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a loader runs."""
+
+    rank: int
+    world_size: int  # of the ranks that get different data
+    cores: int  # this rank's share
+    pin_to: torch.device | None  # the device that batches will be copied to, if pinning helps
+
+
+@dataclass(frozen=True)
+class _LoadStep:
+    """The function that workers run."""
+
+    splits: Mapping[int, Split]
+    rank: int
+    training: bool
+    is_mix: bool
+
+    def __call__(self, step: Step, buffers: Buffers) -> LoadedBatch:
+        loaded = self.splits[step.source].load(step, self.rank, self.training, buffers)
+        if self.is_mix:
+            loaded.batch["source"] = torch.full_like(loaded.batch["indices"], step.source)
+        return loaded
+
+
+class BatchFetcher:
+    """Has workers turn the steps of a plan into this rank's batches."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        splits: Mapping[int, Split],
+        training: bool,
+        placement: Placement,
+        bad_records: BadRecordCounter,
+    ) -> None:
+        count, processes = dataset.options.num_workers, True
+        if count is None:
+            processes = any(split.reader.decodes for split in splits.values())
+            count = min(placement.cores, _MOST_PROCESSES if processes else _MOST_THREADS)
+        load = _LoadStep(splits, placement.rank, training, dataset.is_mix)
+        self.workers = Workers(load, count, processes, placement.pin_to)
+        self.bad_records, self.seconds_waited = bad_records, 0.0
+        self._splits, self._knows_ranks = splits, ranks.is_distributed()
+
+    def batches(self, plan: Plan) -> Iterator[Batch]:
+        if ranks.place()[1] > 1 and not self._knows_ranks:
+            raise DataError(
+                "This loader was made before the ranks were started, so all of them would get the "
+                "same batches. Pass the DataModule: trainer.fit(model, datamodule=data)."
+            )
+        asked = time.perf_counter()
+        results = self.workers.map(plan)
+        for (batch, problems), source in zip(results, plan.table["source"], strict=True):
+            self.bad_records.add(self._splits[source], problems)
+            self.seconds_waited += time.perf_counter() - asked
+            yield cast(Batch, batch)
+            asked = time.perf_counter()
+
+
+class EvalLoader:
+    def __init__(self, fetcher: BatchFetcher, plan: Plan) -> None:
+        self.fetcher, self.plan = fetcher, plan
+
+    def __len__(self) -> int:
+        return len(self.plan)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.fetcher.batches(self.plan)
+
+
+class TrainLoader:
+    """Each pass is the next epoch, or the rest of the one that a loaded state was in."""
+
+    def __init__(self, fetcher: BatchFetcher, stream: TrainingStream, progress: Progress) -> None:
+        self.fetcher, self.stream, self.progress = fetcher, stream, progress
+
+    def __len__(self) -> int:
+        return self.stream.steps_per_epoch
+
+    def __iter__(self) -> Iterator[Batch]:
+        # A generator, because Lightning makes its first iterator before it knows where it is.
+        start, length = self.progress.start(self.stream), len(self)
+        stop = int(min(length, self.progress.limit()))
+        plan = self.stream.rest(start)[: max(0, stop - start.step)]
+        for step, batch in enumerate(self.fetcher.batches(plan), start.step + 1):
+            self.progress.note(replace(start, step=step, finished=step == length))
+            yield batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out. It is the same on every rank."""
+        return self.progress.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if isinstance(self.progress, OwnProgress):
+            self.progress.load(state, self.stream)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next pass that epoch, keeping a loaded position in it. It is never required."""
+        if isinstance(self.progress, OwnProgress):
+            self.progress.set_epoch(epoch)
+
+    @property
+    def sampler(self) -> "TrainLoader":
+        """For loops, Lightning's among them, that call `loader.sampler.set_epoch`."""
+        return self

@@ -1,0 +1,60 @@
+"""Who keeps a training loader's position: a Trainer, or else the DataModule itself."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from datamodules.datasets.stream import TrainingStream
+from datamodules.plan.position import Position
+
+
+class Progress(Protocol):
+    def start(self, stream: TrainingStream) -> Position:
+        """Where the pass that is asking for its first batch begins."""
+
+    def limit(self) -> float:
+        """The step at which an epoch is cut short."""
+
+    def note(self, position: Position) -> None:
+        """A batch is handed out, which ends at this position."""
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint should hold now."""
+
+
+class OwnProgress:
+    """The position when there is no Trainer to follow."""
+
+    def __init__(self, stream: TrainingStream) -> None:
+        self._stream = stream  # whose steps the positions count
+        self._reached = self._next = Position()
+
+    def load(self, state: Mapping[str, Any], stream: TrainingStream) -> None:
+        self._reached = self._next = stream.restore(state) or Position()
+        self._stream = stream
+
+    def follow(self, stream: TrainingStream) -> None:
+        """Goes on under changed options. Inside an epoch, that is a resume like any other."""
+        if self._next.step:
+            self.load(self._stream.save(self._next), stream)
+        elif not self._reached.step or self._reached.finished:
+            self._stream = stream
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self._next.epoch:
+            self._reached = self._next = Position(epoch)
+
+    def start(self, stream: TrainingStream) -> Position:
+        self.follow(stream)
+        self._stream = stream
+        self._reached, self._next = self._next, Position(self._next.epoch + 1)
+        return self._reached
+
+    def limit(self) -> float:
+        return math.inf
+
+    def note(self, position: Position) -> None:
+        self._reached = position
+
+    def state(self) -> dict[str, Any]:
+        return self._stream.save(self._reached)

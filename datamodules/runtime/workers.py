@@ -1,0 +1,159 @@
+"""Runs a function over a sequence of tasks, ahead of the consumer and in order."""
+
+import gc
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from datamodules.errors import DataError
+from datamodules.load.collate import Buffers
+from datamodules.runtime.buffers import PREFETCH, PrivateBuffers, Receiver, SharedBuffers
+from datamodules.runtime.torch_private import map_leaves
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+_INHERITED: list[object] = []
+
+
+def map_in_threads(
+    function: Callable[[Task], Result], tasks: Iterable[Task], count: int
+) -> Iterator[Result]:
+    """With no threads, the work is done in the caller's."""
+    if not count:
+        yield from map(function, tasks)
+        return
+    threads, pending = ThreadPoolExecutor(count), deque[Future[Result]]()
+    try:
+        for task in tasks:
+            pending.append(threads.submit(function, task))
+            if len(pending) > count + 1:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+@dataclass(eq=False)
+class Workers(Generic[Task, Result]):
+    """`count` processes or threads. The function gets a task, and the memory to build in."""
+
+    function: Callable[[Task, Buffers], Result]
+    count: int
+    processes: bool = True
+    pin_to: torch.device | None = None  # pins the results' tensors, for copies to this device
+
+    def __post_init__(self) -> None:
+        self._idle: list[DataLoader] = []
+        self._started: list[DataLoader] = []
+        self._buffers = PrivateBuffers()
+        self._receiver = Receiver(self._buffers, self.count)
+        # Held from outside any reference cycle: collected inside one, a DataLoader loses its
+        # queues first, and then waits five seconds for each worker.
+        weakref.finalize(self, _release, self._started, os.getpid())
+
+    def map(self, tasks: Iterable[Task]) -> Iterator[Result]:
+        if self.count and self.processes:
+            return self._in_processes(tasks)
+        return map_in_threads(self._run_here, tasks, self.count)
+
+    def close(self) -> None:
+        self._idle.clear()
+        self._started.clear()
+        self._receiver.release()
+        self._buffers.release()
+
+    def _run_here(self, task: Task) -> Result:
+        return self._pinned(self.function(task, self._buffers))
+
+    def _pinned(self, result: Result) -> Result:
+        if self.pin_to is None:
+            return result
+        with torch.cuda.device(self.pin_to):
+            return map_leaves(torch.Tensor, torch.Tensor.pin_memory, result)
+
+    def _in_processes(self, tasks: Iterable[Task]) -> Iterator[Result]:
+        # Processes are kept from pass to pass. A second pass at the same time gets its own.
+        if not self._idle:
+            self._started.append(self._start())
+        loader = self._idle.pop() if self._idle else self._started[-1]
+        assert isinstance(loader.sampler, _Tasks)
+        loader.sampler.tasks = tasks
+        try:
+            for result in loader:
+                if isinstance(result, DataError):
+                    raise result
+                yield self._pinned(self._receiver.receive(result, copied=loader.pin_memory))
+        except GeneratorExit:
+            pass
+        if loader in self._started:
+            self._idle.append(loader)
+
+    def _start(self) -> DataLoader:
+        return DataLoader(
+            _Calls(self.function),
+            sampler=_Tasks(),
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=self.count,
+            worker_init_fn=_prepare_worker,
+            persistent_workers=True,
+            prefetch_factor=PREFETCH,
+            pin_memory=self.pin_to is not None,
+            generator=torch.Generator(),  # or it would take a number from the model's generator
+        )
+
+
+def _release(loaders: list[DataLoader], owner: int) -> None:
+    if os.getpid() == owner:
+        loaders.clear()
+    else:  # a forked worker has collected its copy of the garbage; the processes are not its own
+        _INHERITED.append(loaders)
+
+
+class _Tasks:
+    tasks: Iterable[object] = ()
+
+    def __iter__(self) -> Iterator[object]:
+        yield from self.tasks
+
+
+@dataclass
+class _Calls(Dataset, Generic[Task, Result]):
+    """Each worker process gets a copy, and so buffers of its own."""
+
+    function: Callable[[Task, Buffers], Result]
+    buffers: SharedBuffers = field(default_factory=SharedBuffers)
+
+    def __getitem__(self, task: Task) -> Result | DataError:
+        self.buffers.begin_batch()
+        try:
+            return self.buffers.send(self.function(task, self.buffers))
+        except DataError as error:  # raised here, it would reach the user inside a traceback
+            return error
+
+
+def _prepare_worker(worker: int) -> None:
+    gc.freeze()  # or the first full collection would stall it, and copy the pages that it inherited
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
+    """After a SIGKILL, torch's worker would wait for ever to hand over its last batch."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def _unchanged(result: Result) -> Result:
+    return result

@@ -1,0 +1,67 @@
+"""Images that are embedded in a table, copied into the cache so that each can be read alone.
+
+The copy can take hundreds of gigabytes, so there is only one for each file. An index that is
+built with other options, or by a later release, links to the copy that is there, and adds to it
+only the images that it lacks.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+import pyarrow as pa
+
+from datamodules.io.cache import same_state
+from datamodules.io.limits import Limits
+from datamodules.io.storage import DataPath
+from datamodules.sources.headers import size_if_readable
+from datamodules.sources.records import ImageRef
+
+IMAGES, INDEX = "images", "index"  # in a cache entry
+
+
+class EmbeddedImages:
+    """Writes the copy for the cache entry that is being built."""
+
+    def __init__(self, entry: Path, state: str, limits: Limits) -> None:
+        self._path, self._state, self._limits = entry / IMAGES, state, limits
+        self._file: IO[bytes] | None = None
+        self._offsets: dict[str, int] = {}  # by cell
+
+    def keep(self, image: bytes, column: str, row: int) -> ImageRef:
+        if self._file is None:
+            self._link_to_earlier_copy()
+            self._file = self._path.open("ab")
+        cell = f"{row}/{column}"
+        if cell not in self._offsets:
+            self._offsets[cell] = self._file.tell()
+            self._file.write(image)
+        size = size_if_readable(image, self._limits)
+        return ImageRef(cell, self._offsets[cell], len(image), size)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def _link_to_earlier_copy(self) -> None:
+        # It fails where there are no hard links, or on another user's copy. Then there is a second.
+        with suppress(OSError):
+            copies = [entry / IMAGES for entry in same_state(self._state)]
+            copies = [copy for copy in copies if os.access(copy, os.W_OK)]
+            if not copies:
+                return
+            largest = max(copies, key=lambda copy: copy.stat().st_size)
+            os.link(largest, self._path)
+            for copy in filter(largest.samefile, copies):
+                self._offsets |= _offsets_in(copy.with_name(INDEX))
+
+
+def _offsets_in(index: Path) -> dict[str, int]:
+    table, offsets = pa.ipc.open_stream(DataPath.of(index).map()).read_all(), {}
+    for name in table.column_names:
+        if name.startswith("offset"):
+            cells = table[name.replace("offset", "path")].to_pylist()
+            found = zip(cells, table[name].to_pylist(), strict=True)
+            offsets |= {cell: offset for cell, offset in found if offset >= 0}
+    return offsets

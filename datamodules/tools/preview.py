@@ -1,0 +1,117 @@
+"""Finds the steps around a step number or a checkpoint, and draws their batches."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from datamodules.datasets.base import Dataset
+from datamodules.datasets.split import Split
+from datamodules.errors import DataError
+from datamodules.plan.position import Position, differences, find_state, read_state
+from datamodules.plan.steps import Step
+from datamodules.sources.fields import LOSER, REFERENCE, WINNER
+from datamodules.tools.pictures import Cell, contact_sheet, false_colour, token_colours
+from t2i_tokenizers.checkpoints import read_checkpoint
+from t2i_tokenizers.image_encoders import VAEEncoder, VQGANEncoder
+from t2i_tokenizers.vqgan import VQGAN
+
+Named = tuple[str, Step]
+_NAMES = {WINNER: "winner", LOSER: "loser", REFERENCE: "reference"}
+
+
+def steps_from(dataset: Dataset, first: int, world_size: int, count: int) -> list[Named]:
+    length = len(dataset.plan(0, world_size))
+    places = (divmod(number, length) for number in range(first, first + count))
+    return [
+        (f"step {e * length + n} (epoch {e}, batch {n})", dataset.plan(e, world_size)[n])
+        for e, n in places
+    ]
+
+
+def steps_before(dataset: Dataset, checkpoint: Path, count: int) -> list[Named]:
+    """The last steps that were trained on, as far back as the start of their epoch."""
+    state = find_state(read_checkpoint(checkpoint))
+    if state is None:
+        raise DataError(f"{checkpoint} has no position in the data. Use --step instead.")
+    end, batching, fingerprint = read_state(state)
+    if found := differences(fingerprint, dataset.fingerprint, "then", "now"):
+        raise DataError(f"{checkpoint} was made with other data:\n{found}\nPass that run's config.")
+    stream = replace(dataset.stream(1), batching=batching)
+    plan = stream.rest(Position(end.epoch, 0, end.history))
+    first = stream.steps_per_epoch - len(plan)
+    numbers = range(max(first, end.step - count), end.step)
+    if not numbers:
+        raise DataError(f"{checkpoint} was saved before its run took a step. Use --step instead.")
+    return [(f"epoch {end.epoch}, batch {n}", plan[n - first]) for n in numbers]
+
+
+@dataclass
+class Painter:
+    vqgan: VQGANEncoder | None
+    vae: VAEEncoder | None
+
+    @classmethod
+    def load(cls, vqgan: str | None, config: str | None, vae: str | None) -> "Painter":
+        return cls(
+            VQGANEncoder(vqgan, VQGAN.load(vqgan, config)) if vqgan else None,
+            VAEEncoder(vae) if vae else None,
+        )
+
+    def sheet(self, dataset: Dataset, steps: list[Named], rank: int) -> Image.Image:
+        sheets = []
+        for name, step in steps:
+            split = dataset.splits.train[step.source]
+            batch, _ = split.load(step, rank, training=True)
+            cells = [self._cell(batch, row, split) for row in range(len(batch["indices"]))]
+            bucket = f", bucket {step.size[0]}x{step.size[1]}" if step.size else ""
+            title = (
+                f"{name}, rank {rank} of {len(step.indices)}{bucket}: {_short(split.source.name)}"
+            )
+            sheets.append(contact_sheet(cells, title))
+        size = (max(sheet.width for sheet in sheets), sum(sheet.height for sheet in sheets))
+        whole, top = Image.new("RGB", size, "white"), 0
+        for sheet in sheets:
+            whole.paste(sheet, (0, top))
+            top += sheet.height
+        return whole
+
+    def _cell(self, batch: dict[str, Any], row: int, split: Split) -> Cell:
+        index, pictures, notes = int(batch["indices"][row]), [], []
+        for slot, image in enumerate(split.source.fields.images):
+            keys = {name: name + image.suffix for name in ("images", "latents", "image_tokens")}
+            own = {name: batch[key][row : row + 1] for name, key in keys.items() if key in batch}
+            shown, remark = self._pictures(own, split)
+            pictures += [picture[0] for picture in shown]
+            name = _NAMES.get(image.name, image.name or f"#{index}")
+            notes.append(f"{name} {_short(split.source.describe(index, slot))}{remark}")
+        prompt = batch["prompts"][row] if "prompts" in batch else "(embedding only)"
+        return pictures, ["(text dropped)" if batch["text_dropped"][row] else prompt, *notes]
+
+    @torch.no_grad()
+    def _pictures(self, one: dict[str, Tensor], split: Split) -> tuple[list[Tensor], str]:
+        """What there is to show of one image, and a remark on it."""
+        pictures, remark = [], ""
+        if "images" in one:
+            pictures.append(images := one["images"])
+            if self.vqgan:
+                pictures.append(again := self.vqgan.decode(self.vqgan.encode(one)["image_tokens"]))
+                remark = f", PSNR {-10 * (again - images / 255).square().mean().log10():.1f} dB"
+        if "image_tokens" in one:
+            tokens = one["image_tokens"]
+            pictures.append(self.vqgan.decode(tokens) if self.vqgan else token_colours(tokens))
+        if "latents" in one and self.vae:
+            scale, shift = split.reader.latent_scaling
+            pictures.append(self.vae.decode(one["latents"] / scale + shift))
+        elif "latents" in one:
+            pictures.append(false_colour(one["latents"]))
+        return pictures, remark
+
+
+def _short(name: str) -> str:
+    """The last two parts of a path."""
+    return "/".join(name.split(os.sep)[-2:])
