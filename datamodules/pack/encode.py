@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
@@ -50,7 +51,7 @@ class ShardMaker:
     def row_bytes(self, candidates: Iterator[Item], is_image: bool) -> int:
         """What one of these items takes in a shard, found by encoding the first that loads."""
         float_bytes = getattr(torch, self.items.settings.dtype).itemsize
-        for item in candidates:
+        for item in islice(candidates, 64):
             ((_, row),) = self._encoded([item], is_image)
             if not isinstance(row, BadRecord):
                 stacked = (self._stack(name, [value]) for name, value in row.items())
@@ -91,24 +92,20 @@ class ShardMaker:
                 del row[PIXELS.name]
 
     def _cast(self, item: Item, row: Row) -> Row | BadRecord:
-        settings = self.items.settings
         for key, value in row.items():
             if value.is_floating_point():
-                row[key] = value.to(getattr(torch, settings.dtype))
-                if row[key].isfinite().all():
-                    continue
-                cause = f"overflow {settings.dtype}. Pack with --dtype bfloat16 or float32."
-                if not value.isfinite().all():
-                    remedy = (
-                        "Check its weights"
-                        if settings.precision == "32"
-                        else "Pack with --precision 32"
-                    )
-                    cause = (
-                        f"came from the encoder with NaN or inf. {remedy}, or exclude the record."
-                    )
-                return BadRecord(f"{self.items.describe(item)}: its {key} {cause}")
+                row[key] = value.to(getattr(torch, self.items.settings.dtype))
+                if not row[key].isfinite().all():
+                    cause = self._why_not_finite(value)
+                    return BadRecord(f"{self.items.describe(item)}: its {key} {cause}")
         return row
+
+    def _why_not_finite(self, encoded: torch.Tensor) -> str:
+        settings = self.items.settings
+        if encoded.isfinite().all():
+            return f"overflow {settings.dtype}. Pack with --dtype bfloat16 or float32."
+        remedy = "Check its weights" if settings.precision == "32" else "Pack with --precision 32"
+        return f"came from the encoder with NaN or inf. {remedy}, or exclude the record."
 
     def _stack(self, name: str, values: list[torch.Tensor]) -> torch.Tensor:
         vocab_size = describe(self.items.encoders).get("vqgan", {}).get("vocab_size")

@@ -53,10 +53,8 @@ class DatasetItems:
         self.text_encoders = [each for each in self.encoders if PIXELS.name not in each.takes]
         self.flips = (False, True) if self.first.augmentation.hflip else (False,)
 
-        self.tokenizer, self.latent_scaling = (
-            dataset.prompt_tokenizer,
-            self.first.reader.latent_scaling,
-        )
+        self.tokenizer = dataset.prompt_tokenizer
+        self.latent_scaling = self.first.reader.latent_scaling
         for encoder in self.encoders:
             dataset.check_stride(encoder.stride, encoder.kind.upper())
             if isinstance(encoder, VAEEncoder):
@@ -100,7 +98,7 @@ class DatasetItems:
         row: dict[str, Any] = {"split": name, "index": index, "height": 0, "width": 0, "label": -1}
         try:
             if name == EXTRAS:
-                images, texts = [], self._extras()
+                images, texts = list[str](), self._extras()
             else:
                 record = self.splits[name].reader.record(index)
                 texts, row["label"] = self._texts(record), record.label

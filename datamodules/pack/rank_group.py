@@ -36,7 +36,7 @@ class RankGroup:
         self.check()
 
     def check(self) -> None:
-        """Raises if another rank has failed, or if rank 0, which holds the key-value store, is gone."""
+        """Raises if another rank has failed, or if rank 0 is gone, and its store with it."""
         if self.size > 1 and self._store.check(["failure"]):
             raise DataError(self._store.get("failure").decode())
 

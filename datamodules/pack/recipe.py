@@ -49,7 +49,7 @@ def recipe_of(
 
 
 def stale(store: Store, dataset: Dataset | None = None) -> Iterator[str]:
-    """How the store differs from a pack of `dataset` now; by default, of the source that it names."""
+    """How the store differs from a pack of `dataset` now; by default, of its own source."""
     info, recipe = store.info, store.info.recipe
     try:
         folder = Path(str(store.root)).resolve() / recipe["folder"]

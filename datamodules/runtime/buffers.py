@@ -52,7 +52,7 @@ class PrivateBuffers:
 
 
 class SharedBuffers:
-    """A worker's: a set for each batch that can be under way, and one for the batch being copied."""
+    """A worker's: a set for each batch that can be under way, and one that is being copied."""
 
     def __init__(self) -> None:
         self._sets = deque[list[torch.Tensor]]([] for _ in range(PREFETCH + 1))

@@ -86,10 +86,11 @@ class ImageSource:
         return f"{indexed.name}, {indexed.info.unit} {indexed.table['number'][row]}: {file}"
 
     def usable(self) -> np.ndarray:
-        partial = np.repeat(
-            [indexed.info.partial for indexed in self.indexes], np.diff(self._starts)
-        )
-        return ~(partial & (self._sizes[:, 0] == MISSING)) if partial.any() else ~partial
+        may_lack_images = [indexed.info.partial for indexed in self.indexes]
+        if not any(may_lack_images):
+            return np.ones(len(self), bool)
+        is_missing = self._sizes[:, 0] == MISSING
+        return ~(is_missing & np.repeat(may_lack_images, np.diff(self._starts)))
 
     def files(self) -> list[pa.ChunkedArray]:
         slots = range(len(self.fields.images))

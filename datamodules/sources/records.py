@@ -68,9 +68,8 @@ class ReadContext:
 
     name: str
     options: ReadOptions
-    embed: Callable[
-        [Any, str, int], ImageRef
-    ]  # keeps an image found in a cell: (value, column, row)
+    # Keeps an image that was found in a cell. It takes (value, column, row).
+    embed: Callable[[Any, str, int], ImageRef]
     info: IndexInfo = field(default_factory=IndexInfo)
 
     def error(self, number: int, message: str) -> DataError:

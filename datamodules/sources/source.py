@@ -33,7 +33,7 @@ class Source(Protocol):
         """Columns of the full names of each record's files, as `exclude` lists them."""
 
     def groups(self) -> np.ndarray:
-        """A number for each record. IndexRows that share one must not be split by `val_fraction`."""
+        """A number for each record. Records that share one must not be split by `val_fraction`."""
 
     def sizes(self) -> np.ndarray | None:
         """The upright (height, width) of each record's image; 0 where that cannot be read."""

@@ -51,7 +51,7 @@ class StoreWriter:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
     def files(self, folder: str) -> list[str]:
-        """The store's own files in a sub-folder, whether the info lists them or not."""
+        """The store's own files in a sub-folder, whether store.json lists them or not."""
         names = (f"{folder}/{name}" for name in os.listdir(self.root / folder))
         return sorted(filter(CONTENT.fullmatch, names))
 

@@ -25,6 +25,7 @@ _MODELS = {
 
 class TextEncoder:
     kind = "text_encoder"
+    takes: tuple[str, ...]
     gives: tuple[str, ...] = ("text_embeds",)
     stride = 1
 
