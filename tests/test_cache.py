@@ -85,7 +85,10 @@ def bytes_of_copies(cache):
 
 def pairs(path, **options):
     rows = records(DPOPairDataModule(path, buckets=40, **options)).values()
-    return [signature({key: [row[key]] for key in row} | {"indices": row["indices"][None]}) for row in rows]
+    return [
+        signature({key: [row[key]] for key in row} | {"indices": row["indices"][None]})
+        for row in rows
+    ]
 
 
 def test_an_upgrade_keeps_the_one_copy_of_embedded_images(cache, tmp_path):

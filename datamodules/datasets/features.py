@@ -120,7 +120,7 @@ class FeatureDataset(Dataset):
         options = self.options
         if options.fid_stats is not None and not DataPath.of(options.fid_stats).is_file():
             raise DataError(f"fid_stats: there is no file {options.fid_stats}. Check the path.")
-        reader = FeatureReader(source, LatentScaling(options.latent_scale), self._empty, resolution)
+        reader = FeatureReader(source, self._empty, LatentScaling(options.latent_scale), resolution)
         if options.null_text_ratio and trains and reader.empty_text() is None:
             found = f"it is {self._empty.text.shapes}" if self._empty.text else "there is none"
             raise DataError(

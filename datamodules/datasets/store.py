@@ -98,6 +98,6 @@ class StoreDataset(Dataset):
                 records = BucketedRecords(source.records, store.buckets, source.bucket_of, True)
             return self._split(StoreReader(source), records, hflip)
 
-        train, val = (name if name in store.info.splits else None for name in ("train", "val"))
-        train, val = worth_opening(train, val, options.val_fraction)
+        found = [name if name in store.info.splits else None for name in ("train", "val")]
+        train, val = worth_opening(found[0], found[1], options.val_fraction)
         return self._selected(split(train) if train else None, split(val) if val else None)

@@ -16,8 +16,8 @@ from datamodules.sources.fields import MOMENTS, Text
 @dataclass(frozen=True)
 class FeatureReader(Reader):
     source: FeatureSource
-    latent_scaling: LatentScaling
     empty_context: EmptyContext
+    latent_scaling: LatentScaling
     resolution: int = 0  # of the pixels, if the source has pictures
     fixed_caption = -1  # as in CrossFlow's test order
 

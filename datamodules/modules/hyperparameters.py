@@ -27,9 +27,10 @@ def as_plain(value: Any) -> Any:
         return list(map(as_plain, value))
     if value is None or isinstance(value, bool):
         return value
-    for kind, convert in ((Integral, int), (Real, float), (str | os.PathLike, str)):
-        if isinstance(value, kind):  # type: ignore[arg-type]
-            return convert(value)
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, str | os.PathLike):
+        return str(value)
     return f"<not saved: {type(value).__name__}>"
 
 

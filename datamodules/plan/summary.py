@@ -18,7 +18,7 @@ def summarize(plan: Plan, records: Records, image_sizes: np.ndarray | None) -> d
     """Figures for the steps of one source. Without image sizes, crop and upscaling are None."""
     delivered = plan.delivered()
     dealt_to = np.repeat(plan.table["bucket"], plan.table["length"])
-    sizes = [list(size) for size in records.sizes] or [None]
+    sizes = [list(size) for size in records.sizes] if records.sizes else [None]
     columns = {
         "records": records.bucket_ids(records.indices),
         "batches": plan.table["bucket"],

@@ -58,7 +58,8 @@ class EmbeddedImages:
 
 
 def _offsets_in(index: Path) -> dict[str, int]:
-    table, offsets = pa.ipc.open_stream(DataPath.of(index).map()).read_all(), {}
+    table = pa.ipc.open_stream(DataPath.of(index).map()).read_all()
+    offsets: dict[str, int] = {}
     for name in table.column_names:
         if name.startswith("offset"):
             cells = table[name.replace("offset", "path")].to_pylist()

@@ -68,7 +68,7 @@ class StoreInfo:
                     f"version {VERSION}. Upgrade t2i-datamodules."
                 )
             info = cls(**{field.name: content[field.name] for field in fields(cls)})
-            info._validate()
+            info.validate()
         except DataError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -76,7 +76,7 @@ class StoreInfo:
             raise DataError(f"{path} is damaged ({cause}). Run `t2i pack` again.") from error
         return info
 
-    def _validate(self) -> None:
+    def validate(self) -> None:
         indexes = [split["index"] for split in self.splits.values()]
         for name in {self.prompts, *self.shards, *indexes, *self.bytes}:
             if not CONTENT.fullmatch(name) or name not in self.bytes:

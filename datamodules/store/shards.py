@@ -58,7 +58,7 @@ def narrowed(name: str, values: torch.Tensor, vocab_size: int | None) -> torch.T
 
 def checksum(path: DataPath) -> str:
     with path.open() as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def is_intact(path: DataPath) -> bool:
