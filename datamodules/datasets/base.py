@@ -20,7 +20,7 @@ from datamodules.datasets.split import Split
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError, require
 from datamodules.io import cache
-from datamodules.load.collate import copy_row
+from datamodules.load.collate import copy_rows
 from datamodules.load.context import Augmentation
 from datamodules.load.readers import Reader
 from datamodules.plan.batching import Batching
@@ -227,8 +227,7 @@ def embeddings_of(texts: Sequence[Text]) -> torch.Tensor | None:
     if not texts or TEXT_EMBEDS.name not in texts[0].arrays:
         return None
     embeddings = np.empty((len(texts), *texts[0].shapes[TEXT_EMBEDS.name]), np.float32)
-    for row, text in enumerate(texts):
-        copy_row(embeddings, row, text.arrays[TEXT_EMBEDS.name])
+    copy_rows(embeddings, [text.arrays[TEXT_EMBEDS.name] for text in texts])
     return torch.from_numpy(embeddings)
 
 

@@ -1,5 +1,6 @@
 """From samples to a batch."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,16 +17,20 @@ from datamodules.store.shards import BFLOAT16, widen_into
 class Buffers(Protocol):
     """The memory that a batch is built in."""
 
-    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> torch.Tensor: ...
 
 
 class FreshBuffers:
-    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device="cpu")
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> torch.Tensor:
+        return torch.from_numpy(np.empty(shape, dtype))
 
 
 class Collator:
-    """Copies each sample into the batch as it comes, so that only one is in memory at a time."""
+    """Copies samples into a batch.
+
+    One that was decoded is copied as it comes, so that only one is in memory at a time. Views of a
+    store cost nothing to hold, and are copied together, which takes a thread fewer turns at the GIL.
+    """
 
     def __init__(self, reader: Reader, context: BatchContext, rows: int, buffers: Buffers) -> None:
         self._reader, self._context, self._rows, self._buffers = reader, context, rows, buffers
@@ -35,18 +40,26 @@ class Collator:
         self._lists: dict[str, list[Any]] = {"text_dropped": []}
         if fields.has_prompts:
             self._lists |= {"prompts": []} if context.training else {"prompts": [], "captions": []}
-        self._row = 0
+        self._waiting: list[Sample] = []
+        self._copied = 0
 
     def add(self, sample: Sample) -> None:
-        if self._row == 0:
+        self._waiting.append(sample)
+        if self._reader.decodes or len(self._waiting) == self._rows:
+            self._copy_waiting()
+
+    def _copy_waiting(self) -> None:
+        samples, first = self._waiting, self._copied
+        self._waiting, self._copied = [], first + len(samples)
+        if first == 0:
             for key, array in self._fields.batch_arrays.items():
-                self._tensors[key] = self._allocate(array, np.shape(sample[key]))
+                self._tensors[key] = self._allocate(array, np.shape(samples[0][key]))
                 self._arrays[key] = self._tensors[key].numpy()
-        for key, out in self._arrays.items():
-            copy_row(out, self._row, sample[key])
+        # Images last, so that their moments are still in the processor's cache for `finish`.
+        for key, out in reversed(self._arrays.items()):
+            copy_rows(out[first : self._copied], [sample[key] for sample in samples])
         for key, values in self._lists.items():
-            values.append(sample[key])
-        self._row += 1
+            values += [sample[key] for sample in samples]
 
     def finish(self, indices: np.ndarray) -> dict[str, Any]:
         """The batch, with the keys that are cheaper to make for all rows at once."""
@@ -58,22 +71,27 @@ class Collator:
             if image.has(MOMENTS):
                 moments = self._arrays[MOMENTS.name + image.suffix]
                 shape = (len(moments), moments.shape[1] // 2, *moments.shape[2:])
-                latents = self._buffers.allocate(shape, torch.float32)
+                latents = self._buffers.allocate(shape, moments.dtype)
                 key = self._context.key("noise" + image.suffix)
                 sample_latents(moments, key, indices, self._reader.latent_scaling, latents.numpy())
                 batch["latents" + image.suffix] = latents
         return batch
 
     def _allocate(self, array: ArrayField, shape: tuple[int, ...]) -> torch.Tensor:
-        dtype = getattr(torch, array.dtype)
+        dtype = np.dtype(array.dtype)
         if not array.channels_last:
             return self._buffers.allocate((self._rows, *shape), dtype)
         channels, *grid = shape
         return self._buffers.allocate((self._rows, *grid, channels), dtype).permute(0, 3, 1, 2)
 
 
-def copy_row(out: np.ndarray, row: int, value: np.ndarray | int) -> None:
-    if isinstance(value, np.ndarray) and value.dtype is BFLOAT16:
-        widen_into(out[row], value)
+def copy_rows(out: np.ndarray, rows: Sequence[Any]) -> None:
+    """Each is an array or a number, and is converted to the type of `out`."""
+    if getattr(rows[0], "dtype", None) is BFLOAT16:
+        for place, row in zip(out, rows, strict=True):
+            widen_into(place, row)
+    elif out.ndim > 1 and out.flags.c_contiguous:
+        np.concatenate(rows, out=out.reshape(-1, *out.shape[2:]))
     else:
-        out[row] = value
+        for number, row in enumerate(rows):
+            out[number] = row

@@ -3,18 +3,19 @@
 import numpy as np
 
 from datamodules.load.readers import LatentScaling
-from datamodules.plan.draws import normal
+from datamodules.plan.draws import multiply_by_noise
 
 
 def sample_latents(
     moments: np.ndarray, key: int, indices: np.ndarray, scaling: LatentScaling, out: np.ndarray
 ) -> None:
     """(mean + std * noise - shift) * scale, with each record's own noise."""
-    mean, log_variance = np.split(moments, 2, axis=1)
-    normal(key, indices, out.reshape(len(out), -1))
+    channels = out.shape[1]
+    mean, log_variance = moments[:, :channels], moments[:, channels:]
     # In numpy, which stays on this thread: torch would spread each step over all cores.
-    std = np.clip(log_variance, -30, 20)
-    std *= 0.5
-    out *= np.exp(std, out=std)
+    log_variance.clip(-30, 20, out=out)
+    out *= 0.5
+    np.exp(out, out=out)
+    multiply_by_noise(out.reshape(len(out), -1), key, indices)
     out += mean - scaling.shift if scaling.shift else mean
     out *= scaling.scale

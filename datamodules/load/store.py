@@ -22,8 +22,9 @@ class StoreReader(Reader):
         self.latent_scaling = LatentScaling(info.latent_scale, info.latent_shift)
 
     def record(self, index: int) -> "StoredRecord":
-        first, stop = self.source.prompt_starts[index : index + 2].tolist()
-        return StoredRecord(self.source, index, first, stop - first)
+        starts = self.source.prompt_starts
+        first = starts.item(index)
+        return StoredRecord(self.source, index, first, starts.item(index + 1) - first)
 
     def empty_text(self) -> Text | None:
         store = self.source.store

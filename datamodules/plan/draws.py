@@ -17,13 +17,21 @@ def key_of(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(text).digest()[:8], "little")
 
 
+_GOLDEN, _FIRST_FACTOR, _SECOND_FACTOR = map(
+    np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
+_30, _27, _31 = map(np.uint64, (30, 27, 31))
+
+
 def bits(key: int | np.ndarray, records: np.ndarray) -> np.ndarray:
     """64 random bits for each record (SplitMix64, with the record as its counter)."""
-    x = records.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.asarray(key, np.uint64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        x ^= x >> np.uint64(shift)
-        x *= np.uint64(factor)
-    x ^= x >> np.uint64(31)
+    x = records.astype(np.uint64) * _GOLDEN + np.asarray(key, np.uint64)
+    shifted = x >> _30
+    x ^= shifted
+    x *= _FIRST_FACTOR
+    x ^= np.right_shift(x, _27, out=shifted)
+    x *= _SECOND_FACTOR
+    x ^= np.right_shift(x, _31, out=shifted)
     return x
 
 
@@ -32,11 +40,13 @@ def uniform(key: int, records: np.ndarray) -> np.ndarray:
     return (bits(key, records) >> np.uint64(11)) * 2.0**-53
 
 
-def normal(key: int, records: np.ndarray, out: np.ndarray) -> None:
-    """Fills each record's row of `out` with standard normal noise, in 65,536 levels."""
-    words = bits(bits(key, records)[:, None], np.arange(-(-out.shape[1] // 4)))
-    levels = words.astype("<u8", copy=False).view("<u2")[:, : out.shape[1]]
-    _quantiles().take(levels, out=out, mode="wrap")  # the default mode would buffer `out`
+def multiply_by_noise(rows: np.ndarray, key: int, records: np.ndarray) -> None:
+    """Each record's row by its own standard normal noise, which has 65,536 levels."""
+    words = bits(bits(key, records)[:, None], np.arange(-(-rows.shape[1] // 4)))
+    levels = words.astype("<u8", copy=False).view("<u2")[:, : rows.shape[1]]
+    step = max(1, (1 << 16) // rows.shape[1])  # in pieces that stay in the CPU's cache
+    for start in range(0, len(rows), step):
+        rows[start : start + step] *= _quantiles().take(levels[start : start + step], mode="wrap")
 
 
 @cache

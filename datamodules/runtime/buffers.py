@@ -29,14 +29,14 @@ class PrivateBuffers:
     def __init__(self) -> None:
         self._free = deque[np.ndarray](maxlen=12)
 
-    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size < _RECYCLED_BYTES:
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return torch.from_numpy(np.empty(shape, dtype))
         block = self._take(size)
-        loan = block[:size]
+        loan = np.ndarray(shape, dtype, block)
         weakref.finalize(loan, self._free.append, block)
-        return torch.from_numpy(loan).view(dtype).view(shape)
+        return torch.from_numpy(loan)
 
     def release(self) -> None:
         self._free.clear()
@@ -63,15 +63,15 @@ class SharedBuffers:
         self._sets.rotate()
         self._taken = 0
 
-    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size < _INLINE_BYTES:
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return torch.from_numpy(np.empty(shape, dtype))
         buffers, at = self._sets[0], self._taken
         if at == len(buffers) or len(buffers[at]) < size:
             buffers[at : at + 1] = [shared_bytes(_with_room(size))]
         self._taken += 1
-        return buffers[at][:size].view(dtype).view(shape)
+        return buffers[at][:size].view(getattr(torch, dtype.name)).view(shape)
 
     def send(self, result: T) -> T:
         """Makes it ready for the pipe: small tensors travel as numpy arrays."""
@@ -99,9 +99,10 @@ class Receiver:
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         self._mapped.append(tensor)
-        own = self._buffers.allocate((tensor.numel(),), tensor.dtype)
+        shared = tensor.numpy()
+        own = self._buffers.allocate((shared.size,), shared.dtype)
         own = own.as_strided(tensor.shape, tensor.stride())
-        np.copyto(own.numpy(), tensor.numpy())  # on this thread alone
+        np.copyto(own.numpy(), shared)  # on this thread alone
         return own
 
 

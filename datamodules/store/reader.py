@@ -36,8 +36,9 @@ class Store:
                 raise DamagedStore.at(self.root / name)
         prompts = self.table(self.info.prompts)
         self._prompts = prompts["prompt"].combine_chunks()
-        self._prompt_places = np.stack([prompts[c].to_numpy() for c in ("shard", "row")], axis=1)
-        self._shard = lru_cache(_MAPPED_AT_ONCE)(self._map)
+        # Memoryviews, since indexing one costs a third of what indexing numpy does.
+        self._text_shards, self._text_rows = (prompts[c].to_numpy().data for c in ("shard", "row"))
+        self._shard = lru_cache(_MAPPED_AT_ONCE)(self._arrays)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Store, (self.root,)
@@ -49,21 +50,24 @@ class Store:
 
     def item(self, shard: int, row: int) -> dict[str, np.ndarray]:
         """Views of one image's arrays, or one text's."""
-        return {name: array[row] for name, array in self._shard(shard).items() if name != KEYS}
+        return {name: array[row] for name, array in self._shard(shard)}
 
     def text(self, prompt: int) -> Text:
         """By its row in the store's prompts."""
-        return Text(self._prompts[prompt].as_py(), self.item(*self._prompt_places[prompt].tolist()))
+        arrays = self.item(self._text_shards[prompt], self._text_rows[prompt])
+        return Text(self._prompts[prompt].as_py(), arrays)
 
     def text_key(self, prompt: int) -> str:
-        shard, row = self._prompt_places[prompt]
-        return self._shard(shard)[KEYS][row].tobytes().hex()
+        return self._map(self._text_shards[prompt])[KEYS][self._text_rows[prompt]].tobytes().hex()
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         if not is_intact(self.root / name):
             raise DamagedStore.at(self.root / name)
         with pq.ParquetFile((self.root / name).map()) as file:
             return file.read(columns, use_threads=False)
+
+    def _arrays(self, shard: int) -> list[tuple[str, np.ndarray]]:
+        return [(name, array) for name, array in self._map(shard).items() if name != KEYS]
 
     def _map(self, shard: int) -> dict[str, np.ndarray]:
         name = self.info.shards[shard]
