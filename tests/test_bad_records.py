@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from datamodules import DataError, ImageTextDataModule
+from datamodules import DataError, ImageTextDataModule, MixedDataModule
 from helpers import (
     BUCKETS,
     SHAPES,
@@ -69,6 +69,15 @@ def test_the_budget_is_the_fraction_rounded_up(tmp_path, fraction, allowed):
     ) as caught:
         epoch(damaged(tmp_path, range(allowed + 1), max_bad_fraction=fraction)())
     assert "Traceback" not in str(caught.value)
+
+
+def test_sources_with_equal_manifests_have_an_allowance_each(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    sources = [damaged(tmp_path / "a", [1])(), damaged(tmp_path / "b", [2])()]
+    with pytest.warns(UserWarning, match="Skipping") as caught:
+        epoch(MixedDataModule(sources, [1, 1], num_workers=0))
+    assert sum("Skipping" in str(warning.message) for warning in caught) == 2
 
 
 def test_a_run_of_failures_stops_at_once_whatever_the_budget(tmp_path):

@@ -29,7 +29,7 @@ class Collator:
     """Copies samples into a batch.
 
     One that was decoded is copied as it comes, so that only one is in memory at a time. Views of a
-    store cost nothing to hold, and are copied together, which takes a thread fewer turns at the GIL.
+    store cost nothing to hold, and are copied together, with no Python in between.
     """
 
     def __init__(self, reader: Reader, context: BatchContext, rows: int, buffers: Buffers) -> None:

@@ -32,14 +32,16 @@ class BadRecordCounter:
         """The bad records that this rank has met."""
         return sum(map(len, self._seen.values()))
 
-    def add(self, split: Split, problems: dict[int, str]) -> None:
-        seen = self._seen.setdefault(split.source.digest, {})
+    def add(self, split: Split, number: int, problems: dict[int, str]) -> None:
+        """`number` is the source's in a mix, where two may have the same manifest."""
+        key = f"bad/{number}/{split.source.digest}"
+        seen = self._seen.setdefault(key, {})
         for index, problem in problems.items():
             new = index not in seen
             seen[index] = problem
             total = len(seen)
             if ranks.is_distributed():  # each rank meets only its share, so they count together
-                store, key = ranks.shared_store(), f"bad/{split.source.digest}"
+                store = ranks.shared_store()
                 new = new and store.add(f"{key}/{index}", 1) == 1
                 total = store.add(key, int(new))
             if total > allowance(split):

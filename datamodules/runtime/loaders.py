@@ -80,7 +80,7 @@ class BatchFetcher:
         asked = time.perf_counter()
         results = self.workers.map(plan)
         for (batch, problems), source in zip(results, plan.table["source"], strict=True):
-            self.bad_records.add(self._splits[source], problems)
+            self.bad_records.add(self._splits[source], source, problems)
             self.seconds_waited += time.perf_counter() - asked
             yield cast(Batch, batch)
             asked = time.perf_counter()
