@@ -17,7 +17,7 @@ from datamodules.io.storage import DataPath
 from datamodules.pack.encoders import Settings
 from datamodules.pack.packer import pack
 from datamodules.runtime.cores import core_count
-from datamodules.store.shards import map_shard
+from datamodules.store.shards import tensors_in
 
 RECORDS, BATCH = 3072, 64
 draw = np.random.default_rng(0)
@@ -80,7 +80,7 @@ def packed(folder: Path) -> None:
 
 def copying_alone(store: Path) -> Contender:
     """The limit: shuffled rows of the same shards into buffers that exist, on all cores."""
-    shards = [map_shard(DataPath.of(path)) for path in (store / "shards").iterdir()]
+    shards = [tensors_in(DataPath.of(path).map()) for path in (store / "shards").iterdir()]
     keys = ("latent_moments", "text_embeds")
     rows = [[row for shard in shards for row in shard.get(key, ())] for key in keys]
     cores, threads = range(core_count()), ThreadPoolExecutor(core_count())

@@ -70,8 +70,19 @@ def test_underscore_members_are_read_only_by_their_own_class():
     of_named_tuples = {"_replace", "_asdict", "_make", "_fields"}
     of_libraries = {
         "datamodules.io.npy": {"_Unpickler"},
-        "datamodules.modules.progress": {"_batches_that_stepped", "_should_accumulate"},
-        "datamodules.runtime.torch_private": {"_new_shared", "_get_default_store"},
+        "datamodules.modules.progress": {
+            "_batches_that_stepped",
+            "_should_accumulate",
+            "_data_fetcher",
+            "_iterator",
+            "_idx",
+            "_on_before_batch_transfer",
+        },
+        "datamodules.runtime.torch_private": {
+            "_new_shared",
+            "_new_shared_fd_cpu",
+            "_get_default_store",
+        },
         "datamodules.runtime.workers": {"_exit"},
         "datamodules.sources.layouts.dataset": {"_fingerprint"},
     }

@@ -80,9 +80,13 @@ def test_sources_with_equal_manifests_have_an_allowance_each(tmp_path):
     assert sum("Skipping" in str(warning.message) for warning in caught) == 2
 
 
-def test_a_run_of_failures_stops_at_once_whatever_the_budget(tmp_path):
-    (data := damaged(tmp_path, [], max_bad_fraction=1)()).setup("fit")
-    (tmp_path / "set").rename(tmp_path / "unmounted")
+@pytest.mark.parametrize("fault", ["unmounted", "all damaged"])
+def test_a_run_of_failures_stops_whatever_the_budget(tmp_path, fault):
+    (data := damaged(tmp_path, [], max_bad_fraction=1)(retry_seconds=0.1)).setup("fit")
+    if fault == "unmounted":
+        (tmp_path / "set").rename(tmp_path / "unmounted")
+    for path in (tmp_path / "set").glob("*.png"):
+        path.write_bytes(b"broken")
     with pytest.raises(DataError, match="unreachable") as caught:
         next(iter(data.train_dataloader()))
     assert "Traceback" not in str(caught.value)
@@ -129,17 +133,18 @@ def test_a_dead_worker_is_an_error_not_a_hang():
         epoch(faulty(lambda: os._exit(9), 1))
 
 
-def test_workers_end_when_the_main_process_is_killed(tmp_path):
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_workers_end_when_the_main_process_is_killed(tmp_path, method):
     """Their results are more than the pipe holds, and nobody is left to read them."""
     solid("red").save("x.png")
     write_jsonl(
         tmp_path / "m.jsonl", [{"img_path": "x.png", "prompt": f"{n:99999}"} for n in range(32)]
     )
     code = (
-        "import os, datamodules\n"
+        f"import os, datamodules, multiprocessing; multiprocessing.set_start_method('{method}')\n"
         "data = datamodules.ImageTextDataModule('m.jsonl', batch_size=2, num_workers=2)\n"
         "next(batches := iter(data.train_dataloader()))\n"
         "os.kill(os.getpid(), 9)"
     )
-    finish(process := start("-c", code), timeout=60)
+    finish(process := start("-c", code), timeout=120)
     assert process.returncode == -9

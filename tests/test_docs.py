@@ -20,7 +20,7 @@ def blocks(name, language):
 
 def test_the_readmes_python():
     (code,) = blocks("README.md", "python")
-    exec(code, found := {})
+    exec(code, found := {"__name__": "__main__"})
     assert found["data"].trainer.global_step == 20
 
 
@@ -86,3 +86,11 @@ def test_a_new_source_format(example):
     lines = example("new_source.py", shutil.make_archive("set", "zip", "t2i-demo/sidecars"))
     assert len(lines) == 12
     assert all(re.fullmatch(r"\(8, 3, \d+, \d+\) a \w+ \w+ on \w+", line) for line in lines)
+
+
+def test_an_accelerate_loop_resumes_exactly(example, tmp_path):
+    whole = example("accelerate_loop.py", "t2i-demo/classes", "14")
+    shutil.rmtree(tmp_path / "state")
+    parts = [line for n in "428" for line in example("accelerate_loop.py", "t2i-demo/classes", n)]
+    assert len(whole) == 14
+    assert parts == whole

@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from datamodules.datasets.base import Dataset
 from datamodules.load.batch import image_suffixes, missing_key
 from datamodules.modules.base import BaseDataModule
+from datamodules.modules.progress import step_takes_iterator
 from t2i_tokenizers.encoder import Encoder
 
 
@@ -31,9 +32,7 @@ class EncodingCallback(Callback):
         if dataset := dataset_of(trainer):
             dataset.check_stride(self.encoder.stride, self.encoder.kind.upper())
 
-    def _encode(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any
-    ) -> None:
+    def encode_batch(self, batch: Any) -> None:
         suffixes = image_suffixes(batch)
         is_encoded = all(image_suffixes(batch, name) for name in self.encoder.gives)
         if not suffixes and not is_encoded:
@@ -45,5 +44,11 @@ class EncodingCallback(Callback):
             for name in self.encoder.gives:
                 batch[name + suffix] = torch.cat([result[name] for result in results])
 
-    on_train_batch_start = on_validation_batch_start = _encode
-    on_test_batch_start = on_predict_batch_start = _encode
+    def _before_step(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any
+    ) -> None:
+        if not step_takes_iterator(trainer):  # else the DataModule calls, as each is fetched
+            self.encode_batch(batch)
+
+    on_train_batch_start = on_validation_batch_start = _before_step
+    on_test_batch_start = on_predict_batch_start = _before_step

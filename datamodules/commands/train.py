@@ -7,10 +7,9 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
@@ -18,6 +17,11 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules.callbacks.throughput import ThroughputCallback
 from datamodules.callbacks.vqgan import VQGANTokenizationCallback
+from datamodules.commands.checkpoints import (
+    FinalCheckpoint,
+    find_checkpoint,
+    write_whole_checkpoints,
+)
 from datamodules.commands.configs import (
     PARSER_OPTIONS,
     ConfigParser,
@@ -26,6 +30,7 @@ from datamodules.commands.configs import (
 from datamodules.commands.train_arguments import expand
 from datamodules.errors import DataError, gist
 from datamodules.load.batch import remedy_for
+from datamodules.modules.signals import SignalsBetweenSteps
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +54,7 @@ class TrainCLI(LightningCLI):
         make_demo_if_used(self.config)
 
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Callback]) -> Trainer:
-        own: list[Callback] = [ThroughputCallback(), _FinalCheckpoint()]
+        own: list[Callback] = [ThroughputCallback(), FinalCheckpoint(), SignalsBetweenSteps()]
         if self.config.vqgan.checkpoint:
             own.insert(0, VQGANTokenizationCallback(**self.config.vqgan.as_dict()))
         listed = config["callbacks"] or []
@@ -70,17 +75,6 @@ class TrainCLI(LightningCLI):
             raise DataError(f"{gist(error)}. Check the --trainer options.") from error
 
 
-class _FinalCheckpoint(Callback):
-    """Periodic checkpoints miss the steps after the last period."""
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        folder = getattr(trainer.checkpoint_callback, "dirpath", None)
-        if folder and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            trainer.save_checkpoint(path := f"{folder}/last.ckpt", weights_only=False)
-            if trainer.is_global_zero:
-                log.info(f"Saved {path}")
-
-
 def main(args: list[str]) -> None:
     # A resumed run logs into a new version's folder on purpose.
     warnings.filterwarnings("ignore", "The dirpath has changed from")
@@ -97,7 +91,8 @@ def main(args: list[str]) -> None:
         parser_kwargs={"prog": "t2i train", "description": __doc__, **PARSER_OPTIONS},
         save_config_kwargs={"overwrite": True},
     )
-    checkpoint = _find_checkpoint(cli.config.ckpt_path, cli.trainer)
+    write_whole_checkpoints(cli.trainer)
+    checkpoint = find_checkpoint(cli.config.ckpt_path, cli.trainer)
     with _explained(checkpoint):
         cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint)
 
@@ -128,22 +123,3 @@ def _explained(checkpoint: str | None) -> Iterator[None]:
 
 def _is_no_advert(record: logging.LogRecord) -> bool:
     return "Tip: For seamless cloud" not in record.getMessage()
-
-
-def _find_checkpoint(given: str | None, trainer: Trainer) -> str | None:
-    if given != "last":
-        if given and "://" not in given and not Path(given).exists():
-            raise DataError(f'There is no checkpoint {given}. Give a path, or "last".')
-        if given and (inside := max(Path(given).glob("**/*.ckpt"), default=None)):
-            raise DataError(f'{given} is a folder. Give a checkpoint, such as {inside}, or "last".')
-        return given
-    folder = Path(
-        getattr(trainer.checkpoint_callback, "dirpath", None)
-        or getattr(trainer.logger, "save_dir", None)
-        or trainer.default_root_dir
-    )
-    found = [*folder.glob("*.ckpt"), *folder.glob("**/checkpoints/*.ckpt")]
-    if not found:
-        log.info(f"There is no checkpoint in {folder} yet, so this run starts from the beginning.")
-        return None
-    return str(max(found, key=lambda path: path.stat().st_mtime_ns))

@@ -20,6 +20,8 @@ from datamodules.datasets.split import Split
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError, require
 from datamodules.io import cache
+from datamodules.io.failures import RETRY_SECONDS
+from datamodules.io.storage import DataPath, Storage
 from datamodules.load.collate import copy_rows
 from datamodules.load.context import Augmentation
 from datamodules.load.readers import Reader
@@ -37,6 +39,7 @@ _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "seed": (Integral, lambda n: True, "a whole number"),
     "null_text_ratio": (Real, lambda share: 0 <= share <= 1, "from 0 to 1"),
     "max_bad_fraction": (Real, lambda share: 0 <= share <= 1, "from 0 to 1"),
+    "retry_seconds": (Real, lambda seconds: seconds >= 0, "0 or more"),
     "val_fraction": (Real, lambda share: 0 <= share < 1, "from 0 to below 1"),
 }
 # The splits do not depend on these, so a change to one of them opens nothing again.
@@ -56,6 +59,7 @@ class Options(HasOptions):
         max_bad_fraction: The share of unreadable records past which the job stops.
         exclude: Files to leave out: a list of names, or a file with one on each line.
         on_data_change: What to do when a checkpoint was made with other data, buckets or seed.
+        retry_seconds: How long to wait for storage that fails, before the job stops.
     """
 
     _: KW_ONLY
@@ -67,6 +71,7 @@ class Options(HasOptions):
     max_bad_fraction: float = 0.01
     exclude: str | Path | Sequence[str | Path] | None = None
     on_data_change: Literal["refuse", "restart"] = "refuse"
+    retry_seconds: float = RETRY_SECONDS
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -209,6 +214,13 @@ class Dataset(ABC):
     def open_splits(self) -> Splits:
         """What `splits` holds."""
 
+    def _path(self, given: str | Path) -> DataPath:
+        return DataPath.of(given, self._storage)
+
+    @property
+    def _storage(self) -> Storage:
+        return Storage(self.options.retry_seconds)
+
     def _split(
         self, reader: Reader, records: Records, hflip: float = 0.0, random_crop: bool = False
     ) -> Split:
@@ -218,7 +230,9 @@ class Dataset(ABC):
 
     def _selected(self, train: Split | None, val: Split | None) -> Splits:
         """One source's splits, after `exclude` and `val_fraction`."""
-        splits = select(train, val, self.options.exclude, self.options.val_fraction)
+        exclude = self.options.exclude
+        listed = self._path(exclude) if isinstance(exclude, str | Path) else exclude
+        splits = select(train, val, listed, self.options.val_fraction)
         return Splits(*({0: split} if split else {} for split in splits))
 
 

@@ -31,7 +31,7 @@ class FeatureOptions(Options):
         root: The feature set's folder.
         latent_scale: What latents are multiplied by. U-ViT's COCO and CrossFlow use 0.23010.
         fid_stats: An .npz with mu and sigma. By default, one named fid_stats* in the set.
-        limits: Ceilings to change, of array_bytes, pixels, line_bytes and nesting.
+        limits: Ceilings to change, such as array_bytes.
     """
 
     root: str | Path
@@ -106,7 +106,7 @@ class FeatureDataset(Dataset):
     @property
     def _folders(self) -> list[DataPath]:
         """Where to look for the files that belong to no record."""
-        return [DataPath.of(self.options.root)]
+        return [self._path(self.options.root)]
 
     @property
     def _limits(self) -> Limits:
@@ -118,7 +118,7 @@ class FeatureDataset(Dataset):
 
     def _whole(self, source: FeatureSource, resolution: int = 0, trains: bool = True) -> Split:
         options = self.options
-        if options.fid_stats is not None and not DataPath.of(options.fid_stats).is_file():
+        if options.fid_stats is not None and not self._path(options.fid_stats).is_file():
             raise DataError(f"fid_stats: there is no file {options.fid_stats}. Check the path.")
         reader = FeatureReader(source, self._empty, LatentScaling(options.latent_scale), resolution)
         if options.null_text_ratio and trains and reader.empty_text() is None:
@@ -133,7 +133,7 @@ class FeatureDataset(Dataset):
 
 class MSCOCODataset(FeatureDataset):
     def open_splits(self) -> Splits:
-        root = DataPath.of(self.options.root)
+        root = self._path(self.options.root)
         train, val = (path if path.is_folder() else None for path in (root / "train", root / "val"))
         if not train and not val:
             raise DataError(f"{root} has neither train/ nor val/. Name the folder that holds them.")
@@ -150,15 +150,15 @@ class JDBDataset(FeatureDataset):
     @property
     def _folders(self) -> list[DataPath]:
         roots = (self.options.root, self.options.val_root)
-        return [DataPath.of(root) for root in roots if root is not None]
+        return [self._path(root) for root in roots if root is not None]
 
     def open_splits(self) -> Splits:
         options, size = self.options, self.options.resolution
-        root = DataPath.of(options.root)
+        root = self._path(options.root)
         train = JDBSource(root, size, options.text_encoder, options.load_images, self._limits)
         if options.val_root is None:
             return self._selected(self._whole(train, size), None)
-        folder = DataPath.of(options.val_root) / "val"
+        folder = self._path(options.val_root) / "val"
         if not folder.is_folder():
             raise DataError(f"val_root {folder.parent} has no val/. Name a MSCOCO feature set.")
         val = MSCOCOSource(folder, self._limits)

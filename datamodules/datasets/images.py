@@ -38,7 +38,7 @@ class ImageOptions(Options):
         background: The colour behind transparent pixels.
         tokenizer: A hub name, a folder, "byt5", a transformers tokenizer or a PromptTokenizer.
         max_length: Tokens in a prompt. By default 77, or the PromptTokenizer's own.
-        limits: Ceilings to change, of pixels, line_bytes and nesting.
+        limits: Ceilings to change, such as pixels or image_bytes.
     """
 
     train: Any
@@ -93,7 +93,7 @@ class ImageDataset(Dataset):
         """Indexes the value of `train` or of `val`."""
         options, pairs = self.options, isinstance(self.options, PairOptions)
         columns, limits = chosen_columns(options.columns), Limits.parse(options.limits)
-        reading = ReadOptions(pairs, split, columns, limits)
+        reading = ReadOptions(pairs, split, columns, limits, self._storage)
         return open_images(getattr(options, split), options.image_root, reading)
 
     def open_splits(self) -> Splits:

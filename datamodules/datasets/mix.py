@@ -18,15 +18,22 @@ from datamodules.plan.position import Fingerprint
 from datamodules.plan.schedules import Schedule
 from datamodules.sources.fields import MOMENTS, TEXT_EMBEDS
 
-_PASSED_ON = ("seed", "null_text_ratio", "val_fraction", "max_bad_fraction", "exclude")
+_PASSED_ON = (
+    "seed",
+    "null_text_ratio",
+    "val_fraction",
+    "max_bad_fraction",
+    "exclude",
+    "retry_seconds",
+)
 
 
 @with_options
 class MixOptions(Options):
     """Sources by weight. Each batch comes from one of them, and `batch["source"]` says which.
 
-    The mix's seed and workers apply to all. null_text_ratio, val_fraction, max_bad_fraction and
-    exclude are each source's own, unless they are set here.
+    The mix's seed and workers apply to all. null_text_ratio, val_fraction, max_bad_fraction,
+    exclude and retry_seconds are each source's own, unless they are set here.
 
     Args:
         sources: DataModules whose batches have the same keys.
@@ -41,6 +48,7 @@ class MixOptions(Options):
     null_text_ratio: float | None = None  # type: ignore[assignment]
     val_fraction: float | None = None  # type: ignore[assignment]
     max_bad_fraction: float | None = None  # type: ignore[assignment]
+    retry_seconds: float | None = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         super().__post_init__()

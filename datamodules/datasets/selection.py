@@ -26,7 +26,7 @@ def worth_opening(train: T | None, val: T | None, val_fraction: float) -> tuple[
 def select(
     train: Split | None,
     val: Split | None,
-    exclude: str | Path | Sequence[str | Path] | None,
+    exclude: DataPath | Sequence[str | Path] | None,
     val_fraction: float,
 ) -> tuple[Split | None, Split | None]:
     splits = [split for split in (train, val) if split]
@@ -35,7 +35,7 @@ def select(
         if reasons:
             notice(f"{source.name}: left out {reasons}.")
     if exclude is not None:
-        names = read_list(DataPath.of(exclude)) if isinstance(exclude, str | Path) else exclude
+        names = read_list(exclude) if isinstance(exclude, DataPath) else exclude
         masks = excluded([split.source for split in splits], names)
         for n, (split, mask) in enumerate(zip(splits, masks, strict=True)):
             splits[n] = split.only(split.records.indices[~mask[split.records.indices]])

@@ -11,7 +11,6 @@ from datamodules.datasets.options import with_options
 from datamodules.datasets.selection import worth_opening
 from datamodules.datasets.split import Split
 from datamodules.errors import DataError, require
-from datamodules.io.storage import DataPath
 from datamodules.load.geometry import View
 from datamodules.load.store import StoreReader
 from datamodules.plan.batching import Batching
@@ -47,7 +46,7 @@ class StoreDataset(Dataset):
 
     @cached_property
     def store(self) -> Store:
-        return Store(DataPath.of(self.options.root))
+        return Store(self._path(self.options.root))
 
     @property
     def latent_scale(self) -> float:

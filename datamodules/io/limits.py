@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
-from datamodules.errors import require
+from datamodules.errors import BadRecord, require
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,8 @@ class Limits:
     line_bytes: int = 1 << 20  # in one line of a manifest, or one caption file
     nesting: int = 64  # levels of brackets in JSON
     array_bytes: int = 1 << 28  # in one feature file
+    image_bytes: int = 1 << 30  # in one image's file
+    document_bytes: int = 1 << 31  # in a file that is parsed whole, such as COCO's JSON
 
     @classmethod
     def parse(cls, options: Mapping[str, int] | None) -> "Limits":
@@ -20,6 +22,9 @@ class Limits:
             require(name in names, "Each key of limits", name, f"one of {', '.join(names)}")
             require(isinstance(value, int) and value > 0, f"The limit {name}", value, "above 0")
         return cls(**(options or {}))
+
+    def too_large(self, size: int, name: str) -> BadRecord:
+        return BadRecord(f"{size:,} bytes is {self.exceeded(name)}", "too large")
 
     def exceeded(self, name: str) -> str:
         """The end of an error message."""

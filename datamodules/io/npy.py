@@ -9,25 +9,26 @@ import io
 import math
 import pickle
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from datamodules.errors import BadRecord, gist
+from datamodules.io.failures import UnusableFile, as_bad_record
 from datamodules.io.limits import Limits
-from datamodules.io.storage import DataPath, StorageError, as_bad_record
+from datamodules.io.storage import DataPath, TooLarge
+from datamodules.io.witnesses import Witnesses
 
 
-def read_npy(path: DataPath, limits: Limits) -> Any:
+def read_npy(path: DataPath, limits: Limits, witnesses: Witnesses | None = None) -> Any:
     """An array, or the dict or list that was saved as one. Errors name the file."""
+    read = partial(path.read, most=limits.array_bytes)
     try:
-        with path.open() as file:
-            _check_size(file.seek(0, io.SEEK_END), limits)
-            file.seek(0)
-            data = file.read()
-        return _parse(data, limits)
-    except StorageError as error:
+        return _parse(witnesses.reading(path, read) if witnesses else read(), limits)
+    except TooLarge as error:
+        raise limits.too_large(error.size, "array_bytes").at(path) from None
+    except UnusableFile as error:
         raise as_bad_record(error).at(path) from error
     except BadRecord as error:
         raise error.at(path) from error
@@ -62,7 +63,7 @@ def _view(data: Any, dtype: np.dtype, shape: Any, fortran: bool, limits: Limits)
 
 def _check_size(size: int, limits: Limits) -> None:
     if size > limits.array_bytes:
-        raise BadRecord(f"{size:,} bytes is {limits.exceeded('array_bytes')}", "too large")
+        raise limits.too_large(size, "array_bytes")
 
 
 class _Call:

@@ -10,7 +10,7 @@ import numpy as np
 
 from datamodules.errors import DataError
 from datamodules.io.limits import Limits
-from datamodules.io.storage import DataPath
+from datamodules.io.storage import DataPath, TooLarge
 
 _BLOCK_BYTES = 1 << 21
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
@@ -32,6 +32,14 @@ def decode(data: bytes, name: str) -> str:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise _not_unicode(name, data.count(b"\n", 0, error.start) + 1) from error
+
+
+def read_text(path: DataPath, limits: Limits, limit: str = "document_bytes") -> str:
+    """A whole file's text, within one of the limits."""
+    try:
+        return decode(path.read(most=getattr(limits, limit)), str(path))
+    except TooLarge as error:
+        raise DataError(f"{path}: {error.size:,} bytes is {limits.exceeded(limit)}") from None
 
 
 def blocks(path: DataPath, limits: Limits) -> Iterator[tuple[int, bytes]]:

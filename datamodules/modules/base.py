@@ -5,20 +5,28 @@ import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from lightning.fabric.utilities.data import AttributeDict
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.callbacks import BatchSizeFinder
 
 from datamodules.datasets.base import Dataset, Options
 from datamodules.datasets.description import describe
 from datamodules.datasets.split import Split
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError, require
-from datamodules.load.batch import image_suffixes
+from datamodules.load.batch import Batch, image_suffixes
 from datamodules.modules.hyperparameters import as_plain, refuse_left_out
-from datamodules.modules.progress import TrainerProgress
+from datamodules.modules.loaders import LightningTrainLoader, TrialLoader
+from datamodules.modules.progress import (
+    TrainerProgress,
+    as_for_a_step,
+    callbacks_of,
+    step_takes_iterator,
+)
+from datamodules.modules.signals import give_exit_status
 from datamodules.plan.steps import Step
 from datamodules.runtime import ranks
 from datamodules.runtime.bad_records import BadRecordCounter
@@ -26,6 +34,13 @@ from datamodules.runtime.cores import core_count
 from datamodules.runtime.loaders import BatchFetcher, EvalLoader, Placement, TrainLoader
 from datamodules.runtime.progress import OwnProgress
 from t2i_tokenizers.pixels import normalize
+
+
+@runtime_checkable
+class BatchEncoder(Protocol):
+    """A callback that adds keys to each batch."""
+
+    def encode_batch(self, batch: Any) -> None: ...
 
 
 class BaseDataModule(Options, LightningDataModule):
@@ -40,6 +55,7 @@ class BaseDataModule(Options, LightningDataModule):
         self._own_progress: OwnProgress | None = None
         self._bad_records, self._cores = BadRecordCounter(), core_count()
         self._fetchers: weakref.WeakSet[BatchFetcher] = weakref.WeakSet()
+        self._encoders: list[BatchEncoder] = []
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_fetchers"}
@@ -81,6 +97,15 @@ class BaseDataModule(Options, LightningDataModule):
             self._agreed_on = dataset.options if ranks.is_distributed() else None
         if stage == "fit":
             _ = dataset.schedule  # refuses data with no training split
+        if self.trainer and self._is_running():
+            self._encoders = callbacks_of(self.trainer, BatchEncoder)  # type: ignore[type-abstract]
+            pixels = dataset.options.batching(1).pixels_per_batch
+            if pixels and callbacks_of(self.trainer, BatchSizeFinder):
+                raise DataError(
+                    "scale_batch_size changes batch_size, which pixels_per_batch replaces. Run it "
+                    "without that, on your largest bucket alone, and multiply its result by the "
+                    "bucket's pixels."
+                )
         if self.trainer and self._is_fitting():
             TrainerProgress.attach(self.trainer, self._stream)
 
@@ -90,15 +115,19 @@ class BaseDataModule(Options, LightningDataModule):
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown()
+        give_exit_status(exception)
 
     # Loaders
 
     def train_dataloader(self) -> TrainLoader:
         stream = self._stream()
         _ = stream.steps_per_epoch  # too little data is an error now, not at the first batch
-        progress = TrainerProgress.of(self.trainer) if self._is_fitting() else None
         fetcher = self._fetcher(self.open_dataset().splits.train, training=True)
-        return TrainLoader(fetcher, stream, progress or self._progress_in(stream))
+        if self.trainer is None or not self._is_fitting():
+            return LightningTrainLoader(fetcher, stream, self._progress_in(stream))
+        if progress := TrainerProgress.of(self.trainer):
+            return LightningTrainLoader(fetcher, stream, progress)
+        return TrialLoader(fetcher, stream, self.trainer)  # the tuner has put the callbacks away
 
     def val_dataloader(self) -> EvalLoader | list[EvalLoader]:
         splits = self.open_dataset().splits.val
@@ -118,11 +147,22 @@ class BaseDataModule(Options, LightningDataModule):
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
         """Pixels cross to the device as bytes, and become floats in [-1, 1] there."""
+        if not isinstance(batch, Mapping) or not any(map(torch.is_tensor, batch.values())):
+            for own in batch.values() if isinstance(batch, Mapping) else batch:
+                if isinstance(own, Mapping):  # the batches of a CombinedLoader
+                    BaseDataModule.on_after_batch_transfer(self, own)
+            return batch
         for key in ["images" + suffix for suffix in image_suffixes(batch)]:
             if batch[key].dtype == torch.uint8:
                 batch[key] = normalize(batch[key])
                 if self.trainer:
                     batch[key] = self.trainer.precision_plugin.convert_input(batch[key])
+        if self.trainer and self._encoders and self._is_running():
+            # Their own hooks get no batch if the step fetches it, and none while the tuner runs.
+            called = [] if step_takes_iterator(self.trainer) else callbacks_of(self.trainer, object)
+            for encoder in self._encoders:
+                if encoder not in called:
+                    encoder.encode_batch(batch)
         return batch
 
     # Checkpoints and loggers
@@ -182,10 +222,16 @@ class BaseDataModule(Options, LightningDataModule):
 
     def _fetcher(self, splits: dict[int, Split], training: bool) -> BatchFetcher:
         dataset, placement = self.open_dataset(), self._placement()
-        self._fetchers.add(
-            fetcher := BatchFetcher(dataset, splits, training, placement, self._bad_records)
+        fetcher = BatchFetcher(
+            dataset, splits, training, placement, self._bad_records, self._deliver
         )
+        self._fetchers.add(fetcher)
         return fetcher
+
+    def _deliver(self, batch: Batch) -> Batch:
+        if self.trainer and self._is_running() and step_takes_iterator(self.trainer):
+            return as_for_a_step(self.trainer, batch)
+        return batch
 
     def _placement(self) -> Placement:
         (rank, world_size), device = ranks.place(), None

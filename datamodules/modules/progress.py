@@ -9,21 +9,48 @@ epochs, or between two batches. From then on the loader simply follows them.
 
 from collections.abc import Callable
 from dataclasses import replace
+from inspect import signature
 from typing import Any, TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.datasets.stream import TrainingStream
+from datamodules.load.batch import Batch
 from datamodules.plan.position import Position, find_state
 from datamodules.runtime.loaders import TrainLoader
 
 _COUNTS = ("ready", "started", "processed", "completed")
+_STEPS = {"train": "training", "sanity_check": "validation", "validate": "validation"}
 
-C = TypeVar("C", bound=Callback)
+C = TypeVar("C")
 
 
 def callbacks_of(trainer: Trainer, kind: type[C]) -> list[C]:
     return [each for each in trainer.callbacks if isinstance(each, kind)]  # type: ignore[attr-defined]
+
+
+def step_takes_iterator(trainer: Trainer) -> bool:
+    """Whether the step of the stage that is running fetches its own batches."""
+    stage = trainer.state.stage.value if trainer.state.stage else ""
+    step = getattr(trainer.lightning_module, f"{_STEPS.get(stage, stage)}_step", None)
+    return step is not None and "dataloader_iter" in signature(step).parameters
+
+
+def as_for_a_step(trainer: Trainer, batch: Batch) -> Batch:
+    """What Lightning does to a batch before the step, unless the step takes the iterator."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch)
+    return trainer.strategy.batch_to_device(batch)
+
+
+def is_cycled_by(caller: Any, loader: TrainLoader) -> bool:
+    """Whether `caller` is a CombinedLoader's iterator that would start the loader over."""
+    if type(caller).__name__ != "_MaxSizeCycle":
+        return False
+    others = (other for other in caller.iterables if other is not loader)
+    if all(hasattr(other, "__len__") for other in others):
+        return len(loader) < len(caller)
+    return True
 
 
 class TrainerProgress(Callback):
@@ -33,8 +60,10 @@ class TrainerProgress(Callback):
         self._trainer = trainer
         self._open_stream: Callable[[], TrainingStream]
         self._trained_on: TrainingStream | None = None
-        self._resumed = Position()
+        self._resumed, self._is_resuming = Position(), False
         self._epochs_behind = 0  # the data's epochs count from where it last started afresh
+        # Batches of this epoch less Lightning's count of steps: a step may fetch several.
+        self._extra_batches = 0
         # The loggers' step of the next batch. Lightning's own count drifts at a resume.
         self._logger_step: int | None = 0
 
@@ -49,17 +78,22 @@ class TrainerProgress(Callback):
         progress.begin_fit(open_stream)
 
     def begin_fit(self, open_stream: Callable[[], TrainingStream]) -> None:
-        self._open_stream, self._trained_on = open_stream, None
+        """A second fit goes on like a resume, where Lightning would begin the next epoch."""
+        earlier, self._trained_on, self._open_stream = self._trained_on, None, open_stream
+        if earlier is None or earlier.fingerprint != open_stream().fingerprint:
+            return
+        if (reached := self._reached()).step and not reached.finished:
+            loop = self._trainer.fit_loop.state_dict()
+            self._resume(loop, earlier.save(reached) | self._own_state())
+            self._trainer.fit_loop.load_state_dict(loop)
 
     def start(self, stream: TrainingStream) -> Position:
-        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
-        step = loop.batch_progress.current.ready
-        if step >= trainer.num_training_batches and not loop.restarting:
+        trainer, step = self._trainer, self._batches_done()
+        if step >= trainer.num_training_batches and not trainer.fit_loop.epoch_loop.restarting:
             step = 0  # someone is looking at the data between two epochs
-        position = self._at(trainer.current_epoch, step)
         if trainer.overfit_batches:  # type: ignore[attr-defined]
             return Position(0, step)
-        return position
+        return self._at(trainer.current_epoch, step)
 
     def limit(self) -> float:
         return self._trainer.num_training_batches
@@ -71,47 +105,66 @@ class TrainerProgress(Callback):
         """Of the stream that the last batch came from, whatever the options say now."""
         return (self._trained_on or self._open_stream()).save(self._reached())
 
+    def _batches_done(self) -> int:
+        steps = self._trainer.fit_loop.epoch_loop.batch_progress.current.processed  # type: ignore[attr-defined]
+        return steps and steps + self._extra_batches
+
     def _reached(self) -> Position:
         epochs = self._trainer.fit_loop.epoch_progress.current
         batches = self._trainer.fit_loop.epoch_loop.batch_progress
-        step = batches.current.processed  # type: ignore[attr-defined]
-        if step == 0:
+        if (step := self._batches_done()) == 0:
             return self._at(epochs.processed, 0)  # type: ignore[attr-defined]
         # Epochs *started*: one that max_steps cuts short counts as processed and completed.
         started = epochs.started  # type: ignore[attr-defined]
-        finished = step >= self.limit() or (batches.is_last_batch and step == batches.current.ready)
+        is_between_steps = batches.current.processed == batches.current.ready  # type: ignore[attr-defined]
+        finished = step >= self.limit() or (batches.is_last_batch and is_between_steps)
         return replace(self._at(started - 1, step), finished=finished)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if isinstance(trainer.train_dataloader, TrainLoader):
             self._trained_on = trainer.train_dataloader.stream
-        if trainer.fit_loop.is_resuming and self._logger_step is not None:
+        is_resuming, self._is_resuming = self._is_resuming, False
+        if is_resuming and self._logger_step is not None:
             trainer.fit_loop.epoch_loop._batches_that_stepped = self._logger_step
+        if is_resuming and step_takes_iterator(trainer):
+            fetcher: Any = trainer.fit_loop._data_fetcher
+            fetcher.fetched = fetcher.combined_loader._iterator._idx = self._batches_done()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        loop = trainer.fit_loop.epoch_loop
+        loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
         self._logger_step = loop._batches_that_stepped + (not loop._should_accumulate())
+        if fetcher and step_takes_iterator(trainer):
+            self._extra_batches = fetcher.fetched - loop.batch_progress.current.ready
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if state := find_state(checkpoint):
-            state.update(epochs_behind=self._epochs_behind, logger_step=self._logger_step)
+            state.update(self._own_state())
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if trainer.state.fn != "fit" or "loops" not in checkpoint:
-            return
-        loop, state = checkpoint["loops"]["fit_loop"], find_state(checkpoint)
-        position = self._open_stream().restore(state)
-        self._logger_step = (state or {}).get("logger_step")
+        if trainer.state.fn == "fit" and "loops" in checkpoint:
+            self._resume(checkpoint["loops"]["fit_loop"], find_state(checkpoint))
+
+    def _own_state(self) -> dict[str, Any]:
+        state = {"epochs_behind": self._epochs_behind, "logger_step": self._logger_step}
+        return state | ({"extra_batches": self._extra_batches} if self._extra_batches else {})
+
+    def _resume(self, loop: dict[str, Any], state: dict[str, Any] | None) -> None:
+        """Takes over a saved state, and rewrites the loop's counters that were saved with it."""
+        position, self._is_resuming = self._open_stream().restore(state), True
+        self._logger_step, self._extra_batches = (state or {}).get("logger_step"), 0
         if state and position:
             self._resumed, self._epochs_behind = position, state.get("epochs_behind", 0)
+            if position.step == state["step"]:
+                self._extra_batches = state.get("extra_batches", 0)
         else:
             self._resumed = Position()
             self._epochs_behind = loop["epoch_progress"]["current"]["processed"]
-        _rewrite(loop, self._resumed.epoch + self._epochs_behind, self._resumed.step)
+        steps = self._resumed.step - self._extra_batches
+        _rewrite(loop, self._resumed.epoch + self._epochs_behind, steps)
 
     def _at(self, trainer_epoch: int, step: int) -> Position:
         epoch = trainer_epoch - self._epochs_behind
@@ -121,7 +174,8 @@ class TrainerProgress(Callback):
 
 
 def _rewrite(loop: dict[str, Any], epoch: int, step: int) -> None:
-    loop["state_dict"].pop("combined_loader", None)  # the loader's own copy of the position
+    if len(loop["state_dict"].get("combined_loader", ())) == 1:  # its own copy of the position
+        del loop["state_dict"]["combined_loader"]
     begun = epoch + (step > 0)
     epochs = dict(zip(_COUNTS, (begun, begun, epoch, epoch), strict=True))
     loop["epoch_progress"] = {"total": epochs, "current": dict(epochs)}

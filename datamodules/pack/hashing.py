@@ -10,7 +10,7 @@ from datamodules.io.storage import DataPath
 from datamodules.pack.database import Place
 from datamodules.pack.items import EXTRAS, DatasetItems
 from datamodules.runtime.workers import map_in_threads
-from datamodules.store.shards import KEYS, is_intact, map_shard
+from datamodules.store.shards import KEYS, is_intact, tensors_in
 from datamodules.store.writer import StoreWriter
 
 Task = tuple[str, np.ndarray]
@@ -43,5 +43,5 @@ def stored_items(writer: StoreWriter, shards: Sequence[str], quiet: bool) -> Ite
     """The items in those shards that pass their checksum."""
     for name in tqdm(shards, "Verifying", unit="shard", delay=1, disable=quiet):
         if is_intact(path := DataPath.of(writer.root / name)):
-            for row, key in enumerate(map_shard(path)[KEYS]):
+            for row, key in enumerate(tensors_in(path.map())[KEYS]):
                 yield Place(key.tobytes().hex(), name, row)

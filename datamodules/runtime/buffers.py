@@ -6,14 +6,17 @@ copies each batch out, which is some twenty times cheaper.
 """
 
 import math
+import shutil
 import weakref
 from collections import deque
 from contextlib import suppress
+from functools import cache
 from typing import TypeVar
 
 import numpy as np
 import torch
 
+from datamodules.io.notices import warn
 from datamodules.runtime.torch_private import map_leaves, shared_bytes
 
 T = TypeVar("T")
@@ -74,22 +77,26 @@ class SharedBuffers:
         return buffers[at][:size].view(getattr(torch, dtype.name)).view(shape)
 
     def send(self, result: T) -> T:
-        """Makes it ready for the pipe: small tensors travel as numpy arrays."""
-        return map_leaves(
-            torch.Tensor, lambda t: t.numpy() if t.nbytes < _INLINE_BYTES else t, result
-        )
+        """Makes it ready for the pipe: a tensor that is not in these buffers travels as numpy."""
+        return map_leaves(torch.Tensor, lambda t: t if t.is_shared() else t.numpy(), result)
 
 
 class Receiver:
     """The main process's end: it makes what the workers send its own."""
 
     def __init__(self, buffers: PrivateBuffers, workers: int) -> None:
-        self._buffers = buffers
+        self._buffers, self._workers = buffers, workers
         # Held so that the workers' buffers stay mapped until their next use.
         self._mapped = deque[torch.Tensor](maxlen=4 * (PREFETCH + 1) * workers)
+        self._has_received = False
 
     def receive(self, result: T, *, copied: bool) -> T:
         """`copied` says that the large tensors are out of the shared buffers already."""
+        if not self._has_received:
+            self._has_received, sizes = True, list[int]()
+            map_leaves(torch.Tensor, lambda tensor: sizes.append(tensor.nbytes), result)
+            # As much again for validation, and all that for a second rank.
+            has_room_in_shm(4 * sum(sizes) * (PREFETCH + 1) * self._workers)
         if not copied:
             result = map_leaves(torch.Tensor, self._copy, result)
         return map_leaves(np.ndarray, torch.from_numpy, result)
@@ -104,6 +111,25 @@ class Receiver:
         own = own.as_strided(tensor.shape, tensor.stride())
         np.copyto(own.numpy(), shared)  # on this thread alone
         return own
+
+
+def has_room_in_shm(size: int) -> bool:
+    """Warns, once in a process, if /dev/shm has fewer bytes free."""
+    try:
+        free = shutil.disk_usage("/dev/shm").free
+    except OSError:  # not Linux
+        return True
+    if free < size:
+        _warn_of_small_shm()
+    return free >= size
+
+
+@cache
+def _warn_of_small_shm() -> None:
+    warn(
+        "/dev/shm is small, or nearly full. Batches take another way and training goes on, but "
+        "NCCL and other data loaders need it. In Docker, raise it with --shm-size=8g."
+    )
 
 
 def _with_room(size: int) -> int:

@@ -4,7 +4,7 @@ They are plain iterables, not DataLoaders, so Lightning and Fabric leave their s
 """
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -19,6 +19,7 @@ from datamodules.load.collate import Buffers
 from datamodules.plan.steps import Plan, Step
 from datamodules.runtime import ranks
 from datamodules.runtime.bad_records import BadRecordCounter
+from datamodules.runtime.lookalike import DataLoaderLookalike
 from datamodules.runtime.progress import OwnProgress, Progress
 from datamodules.runtime.workers import Workers
 
@@ -61,7 +62,9 @@ class BatchFetcher:
         training: bool,
         placement: Placement,
         bad_records: BadRecordCounter,
+        deliver: Callable[[Batch], Batch],
     ) -> None:
+        """`deliver` is applied to each batch, in the consumer's thread."""
         count, processes = dataset.options.num_workers, True
         if count is None:
             processes = any(split.reader.decodes for split in splits.values())
@@ -70,6 +73,8 @@ class BatchFetcher:
         self.workers = Workers(load, count, processes, placement.pin_to)
         self.bad_records, self.seconds_waited = bad_records, 0.0
         self._splits, self._knows_ranks = splits, ranks.is_distributed()
+        self.record_count = sum(len(split.records) for split in splits.values())
+        self._deliver = deliver
 
     def batches(self, plan: Plan) -> Iterator[Batch]:
         if ranks.place()[1] > 1 and not self._knows_ranks:
@@ -82,11 +87,11 @@ class BatchFetcher:
         for (batch, problems), source in zip(results, plan.table["source"], strict=True):
             self.bad_records.add(self._splits[source], source, problems)
             self.seconds_waited += time.perf_counter() - asked
-            yield cast(Batch, batch)
+            yield self._deliver(cast(Batch, batch))
             asked = time.perf_counter()
 
 
-class EvalLoader:
+class EvalLoader(DataLoaderLookalike):
     def __init__(self, fetcher: BatchFetcher, plan: Plan) -> None:
         self.fetcher, self.plan = fetcher, plan
 
@@ -94,10 +99,16 @@ class EvalLoader:
         return len(self.plan)
 
     def __iter__(self) -> Iterator[Batch]:
-        return self.fetcher.batches(self.plan)
+        return self.batches()
+
+    def record_count(self) -> int:
+        return self.fetcher.record_count
+
+    def batches(self, skip: int = 0) -> Iterator[Batch]:
+        return self.fetcher.batches(self.plan[skip:])
 
 
-class TrainLoader:
+class TrainLoader(DataLoaderLookalike):
     """Each pass is the next epoch, or the rest of the one that a loaded state was in."""
 
     def __init__(self, fetcher: BatchFetcher, stream: TrainingStream, progress: Progress) -> None:
@@ -107,8 +118,15 @@ class TrainLoader:
         return self.stream.steps_per_epoch
 
     def __iter__(self) -> Iterator[Batch]:
+        return self.batches()
+
+    def record_count(self) -> int:
+        return self.fetcher.record_count
+
+    def batches(self, skip: int = 0) -> Iterator[Batch]:
         # A generator, because Lightning makes its first iterator before it knows where it is.
         start, length = self.progress.start(self.stream), len(self)
+        start = replace(start, step=max(start.step, skip))
         stop = int(min(length, self.progress.limit()))
         plan = self.stream.rest(start)[: max(0, stop - start.step)]
         for step, batch in enumerate(self.fetcher.batches(plan), start.step + 1):

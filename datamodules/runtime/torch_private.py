@@ -1,5 +1,6 @@
 """Every use of a part of torch that is not public. Check these when torch's bounds change."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,8 +12,13 @@ T = TypeVar("T")
 
 
 def shared_bytes(size: int) -> torch.Tensor:
-    """New shared memory. `share_memory_` would first make private memory, and copy it over."""
-    storage = torch.UntypedStorage._new_shared(size)
+    """New shared memory. On Linux it has no name, and takes none of /dev/shm's room."""
+    if hasattr(os, "memfd_create"):
+        with open(os.memfd_create("t2i-batch"), "wb") as file:
+            file.truncate(size)
+            storage = torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # type: ignore[attr-defined]
+    else:
+        storage = torch.UntypedStorage._new_shared(size)
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 

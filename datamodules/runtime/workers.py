@@ -1,7 +1,9 @@
 """Runs a function over a sequence of tasks, ahead of the consumer and in order."""
 
 import gc
+import multiprocessing
 import os
+import signal
 import threading
 import time
 import weakref
@@ -16,7 +18,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from datamodules.errors import DataError
 from datamodules.load.collate import Buffers
-from datamodules.runtime.buffers import PREFETCH, PrivateBuffers, Receiver, SharedBuffers
+from datamodules.runtime.buffers import (
+    PREFETCH,
+    PrivateBuffers,
+    Receiver,
+    SharedBuffers,
+    has_room_in_shm,
+)
 from datamodules.runtime.torch_private import map_leaves
 
 Task = TypeVar("Task")
@@ -63,7 +71,8 @@ class Workers(Generic[Task, Result]):
         weakref.finalize(self, _release, self._started, os.getpid())
 
     def map(self, tasks: Iterable[Task]) -> Iterator[Result]:
-        if self.count and self.processes:
+        # Even with no batch in /dev/shm, processes keep their locks there.
+        if self.count and self.processes and (self._started or has_room_in_shm(1 << 20)):
             return self._in_processes(tasks)
         return map_in_threads(self._run_here, tasks, self.count)
 
@@ -145,12 +154,19 @@ class _Calls(Dataset, Generic[Task, Result]):
 
 def _prepare_worker(worker: int) -> None:
     gc.freeze()  # or the first full collection would stall it, and copy the pages that it inherited
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_end_with_trainer, args=(os.getppid(),), daemon=True).start()
+    if hasattr(os, "memfd_create"):  # the other strategy would copy each batch into /dev/shm
+        torch.multiprocessing.set_sharing_strategy("file_descriptor")
+    if hasattr(signal, "SIGUSR1"):  # SLURM tells every process to checkpoint; that is not for us
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
 
-def _end_with(parent: int) -> None:
+def _end_with_trainer(parent: int) -> None:
     """After a SIGKILL, torch's worker would wait for ever to hand over its last batch."""
-    while os.getppid() == parent:
+    # Under forkserver the parent is the server, which lives as long as its workers. Under fork,
+    # the trainer seems alive while any later child of it is.
+    trainer = multiprocessing.parent_process()
+    while os.getppid() == parent and trainer and trainer.is_alive():
         time.sleep(1)
     os._exit(1)
 

@@ -10,8 +10,10 @@ from tqdm import tqdm
 
 from datamodules.errors import DataError
 from datamodules.io.cache import state_of
+from datamodules.io.failures import while_away
 from datamodules.io.storage import DataPath
 from datamodules.io.text import head
+from datamodules.sources.containers import FileContainer
 from datamodules.sources.find import find_data
 from datamodules.sources.headers import SUFFIXES
 from datamodules.sources.images import ImageSource
@@ -36,7 +38,7 @@ _PACKED = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Excel", b"\x28\xb5\x2f\xf
 
 def open_images(data: object, image_root: str | Path | None, options: ReadOptions) -> ImageSource:
     """`data` is a file, a folder, a glob, a map-style data set, or a list of those."""
-    root = None if image_root is None else DataPath.of(image_root)
+    root = None if image_root is None else DataPath.of(image_root, options.storage)
     if root is not None and not root.is_folder():
         raise DataError(f"image_root {root} is not a folder. Check the path.")
     items = [
@@ -58,10 +60,11 @@ def open_images(data: object, image_root: str | Path | None, options: ReadOption
 
 
 def index_file(path: DataPath, options: ReadOptions) -> IndexedFile:
-    reader = _reader_for(path)
+    version, reader = path.version(), _reader_for(path)
     indexed = IndexedFile.cached(str(path), path, state_of([path]), partial(reader, path), options)
     if reader is webdataset.read:  # read in place
-        indexed.container = path
+        indexed.container = FileContainer(path, path, version)
+    indexed.index_again = partial(index_file, path, options)
     return indexed
 
 
@@ -73,17 +76,30 @@ def _listed(data: object) -> Sequence[object]:
 
 def _index(item: object, root: DataPath | None, options: ReadOptions) -> IndexedFile:
     if not isinstance(item, DataPath):
-        indexed, base = dataset.open_dataset(item, options), root or DataPath.of(".")
+        indexed, base = (
+            dataset.open_dataset(item, options),
+            root or DataPath.of(".", options.storage),
+        )
     elif item.is_folder():
-        files = list(item.walk())
-        state, read = state_of(item / f for f in ["", *files]), partial(folders.read, item, files)
-        indexed = IndexedFile.cached(str(item), item, state, read, options)
+        indexed = while_away(
+            partial(_index_folder, item, options),
+            options.storage.retry_seconds,
+            is_away=lambda: not item.exists(),
+        )
         base = item  # whatever image_root says: the captions are those of the images found here
     else:
         indexed, base = index_file(item, options), root or item.parent
     indexed.find_root(base)
     if repeats := indexed.info.repeats:
         log.warning(f"{item}: folders named REPEATS_NAME add {repeats} repeats of images.")
+    return indexed
+
+
+def _index_folder(folder: DataPath, options: ReadOptions) -> IndexedFile:
+    files = list(folder.walk())
+    state, read = state_of(folder / f for f in ["", *files]), partial(folders.read, folder, files)
+    indexed = IndexedFile.cached(str(folder), folder, state, read, options)
+    indexed.index_again = partial(_index_folder, folder, options)
     return indexed
 
 

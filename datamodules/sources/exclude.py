@@ -13,8 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError
-from datamodules.io.storage import DataPath, StorageError
-from datamodules.io.text import decode, head
+from datamodules.io.failures import UnusableFile
+from datamodules.io.limits import Limits
+from datamodules.io.storage import DataPath
+from datamodules.io.text import head, read_text
 from datamodules.sources.source import Source
 
 log = logging.getLogger(__name__)
@@ -36,8 +38,8 @@ def write_list(path: Path, names: Iterable[str]) -> None:
 
 def read_list(path: DataPath) -> list[str]:
     try:
-        text = decode(path.read(), str(path))
-    except StorageError as error:
+        text = read_text(path, Limits())
+    except UnusableFile as error:
         raise DataError(f"Cannot read the exclude list {path}: {error.cause}.") from error
     names = []
     for line in filter(None, map(str.strip, text.replace("\r", "\n").split("\n"))):

@@ -22,7 +22,7 @@ _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 def find_data(given: str | os.PathLike[str], options: ReadOptions) -> list[DataPath]:
     if not os.fspath(given):
         raise DataError(f"{options.split}= is an empty path. Name a file, a folder or a glob.")
-    path = DataPath.of(given)
+    path = DataPath.of(given, options.storage)
     matches = [path] if path.exists() else _glob(path)
     if not matches:
         raise DataError(f"{path}: no such file or folder, and no match as a glob. Check the path.")

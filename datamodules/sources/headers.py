@@ -8,6 +8,7 @@ from typing import IO
 from PIL import ExifTags, Image
 
 from datamodules.errors import BadRecord, gist
+from datamodules.io.failures import StorageError
 from datamodules.io.limits import Limits
 from datamodules.sources.records import UNKNOWN
 
@@ -40,7 +41,11 @@ def open_image(data: Picture | IO[bytes], limits: Limits) -> Image.Image:
     if isinstance(data, Image.Image):
         image = data
     else:
-        image = _open(io.BytesIO(data) if isinstance(data, bytes) else data)
+        file = io.BytesIO(data) if isinstance(data, bytes) else data
+        if (size := file.seek(0, io.SEEK_END)) > limits.image_bytes:  # WebP's reader takes it all
+            raise limits.too_large(size, "image_bytes")
+        file.seek(0)
+        image = _open(file)
     if image.width * image.height > limits.pixels:
         raise BadRecord(
             f"{image.width}x{image.height} pixels is {limits.exceeded('pixels')}", "too large"
@@ -61,6 +66,8 @@ def orientation(image: Image.Image) -> int:
         return 1
     try:
         value = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    except StorageError:
+        raise
     except DAMAGE:  # viewers show such a file as it is stored
         return 1
     return value if value in range(1, 9) else 1
@@ -88,6 +95,8 @@ def _open(file: IO[bytes]) -> Image.Image:
             file.seek(0)
             try:
                 return reader(file, "")
+            except StorageError:
+                raise
             except DAMAGE as error:
                 raise damaged(gist(error)) from error
     if start.lstrip().startswith(b"<"):

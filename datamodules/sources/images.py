@@ -3,7 +3,7 @@
 import hashlib
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 
@@ -12,9 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError
+from datamodules.io.notices import notice
+from datamodules.io.storage import DataPath
+from datamodules.io.witnesses import Witnesses, sampled
+from datamodules.sources.containers import Outdated
 from datamodules.sources.fields import DECODED, SINGLE, Fields, ImageField
 from datamodules.sources.headers import Picture
-from datamodules.sources.indexed import MISSING, IndexedFile
+from datamodules.sources.indexed import IndexedFile
+from datamodules.sources.sizes import MISSING, sizes_of
 
 
 class ImageSource:
@@ -28,12 +33,13 @@ class ImageSource:
                     f"{first.name} and {indexed.name} cannot share batches: only one of them has "
                     "class labels or reference images. Train on them separately."
                 )
-        self.indexes, self.limits, self.fields = indexes, first.limits, _fields(first)
+        self.indexes, self.limits, self.fields = list(indexes), first.limits, _fields(first)
         self.classes = sorted({name for indexed in indexes for name in indexed.info.classes})
         self.name = first.name + (f" and {len(indexes) - 1} more" if indexes[1:] else "")
         self.layout = ", ".join(dict.fromkeys(indexed.info.layout for indexed in indexes))
         self.digest = hashlib.sha256("".join(own.digest for own in indexes).encode()).hexdigest()
         self._starts = [0, *accumulate(map(len, indexes))]
+        self._witnesses = Witnesses(self._sampled_files())
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -51,8 +57,12 @@ class ImageSource:
         return sum((indexed.info.left_out for indexed in self.indexes), Counter(own))
 
     def picture(self, index: int, slot: int) -> Picture:
-        indexed, row = self._locate(index)
-        return indexed.fetch(indexed.ref(row, slot))
+        while True:
+            indexed, row = self._locate(index)
+            try:
+                return indexed.fetch(indexed.ref(row, slot), self._witnesses)
+            except Outdated:
+                self.indexes[bisect_right(self._starts, index) - 1] = indexed.renewed()
 
     def captions(self, index: int) -> list[str]:
         indexed, row = self._locate(index)
@@ -86,11 +96,9 @@ class ImageSource:
         return f"{indexed.name}, {indexed.info.unit} {indexed.table['number'][row]}: {file}"
 
     def usable(self) -> np.ndarray:
-        may_lack_images = [indexed.info.partial for indexed in self.indexes]
-        if not any(may_lack_images):
+        if not any(indexed.info.partial for indexed in self.indexes):
             return np.ones(len(self), bool)
-        is_missing = self._sizes[:, 0] == MISSING
-        return ~(is_missing & np.repeat(may_lack_images, np.diff(self._starts)))
+        return ~((self._sizes[:, 0] == MISSING) & self._may_lack_images())
 
     def files(self) -> list[pa.ChunkedArray]:
         slots = range(len(self.fields.images))
@@ -108,7 +116,23 @@ class ImageSource:
 
     @cached_property
     def _sizes(self) -> np.ndarray:
-        return np.concatenate([indexed.sizes() for indexed in self.indexes])
+        sizes = np.concatenate([sizes_of(indexed, self._witnesses) for indexed in self.indexes])
+        is_left_out = (sizes[:, 0] == MISSING) & self._may_lack_images()
+        if len(failed := np.flatnonzero((sizes[:, 0] <= 0) & ~is_left_out)):
+            notice(
+                f"The sizes of {len(failed):,} images could not be read, such as "
+                f"{self.describe(failed[0])}. They count as square, and are read again at the "
+                "next start. `t2i check` says what is wrong with each."
+            )
+        return sizes
+
+    def _may_lack_images(self) -> np.ndarray:
+        return np.repeat([indexed.info.partial for indexed in self.indexes], np.diff(self._starts))
+
+    def _sampled_files(self) -> Iterator[DataPath]:
+        for indexed, row in map(self._locate, sampled(len(self))):
+            refs = (indexed.ref(row, slot) for slot in range(len(self.fields.images)))
+            yield from (indexed.root / ref.path for ref in refs if ref.offset < 0)
 
     def _locate(self, index: int) -> tuple[IndexedFile, int]:
         at = bisect_right(self._starts, index) - 1

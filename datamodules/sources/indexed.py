@@ -3,28 +3,26 @@
 import json
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from tqdm import tqdm
 
-from datamodules.errors import BadRecord, DataError
-from datamodules.io.cache import cached, mark_used, state_of
+from datamodules.errors import DataError
+from datamodules.io.cache import cached, mark_used
+from datamodules.io.failures import MissingFile, UnusableFile, as_bad_record
 from datamodules.io.limits import Limits
-from datamodules.io.storage import DataPath, MissingFile, StorageError, as_bad_record
+from datamodules.io.storage import DataPath, TooLarge
+from datamodules.io.witnesses import Witnesses
+from datamodules.sources.containers import Container, FileContainer
 from datamodules.sources.embedded import IMAGES, INDEX, EmbeddedImages
-from datamodules.sources.headers import Picture, size_if_readable
+from datamodules.sources.headers import Picture
 from datamodules.sources.index import IndexRows, write_index
-from datamodules.sources.records import UNKNOWN, ImageRef, IndexInfo, ReadContext, ReadOptions
-
-MISSING = -1  # as a scanned size
-_WATCH_EACH_FILE_UP_TO = 50_000
+from datamodules.sources.records import ImageRef, IndexInfo, ReadContext, ReadOptions
 
 
 @dataclass
@@ -35,8 +33,8 @@ class IndexedFile:
     digest: str
     limits: Limits
     root: DataPath = field(default=DataPath(""))  # of relative paths
-    # What refs with an offset point into: a file, or a function of (path, offset).
-    container: DataPath | Callable[[str, int], Picture] | None = field(default=None, repr=False)
+    container: Container | None = field(default=None, repr=False)  # of refs with an offset
+    index_again: Callable[[], "IndexedFile"] | None = field(default=None, repr=False)
 
     @classmethod
     def cached(
@@ -59,13 +57,34 @@ class IndexedFile:
         entry = cached("index", source, state, options, build)
         info = json.loads((entry / "info.json").read_text())
         digest, info["left_out"] = info.pop("digest"), Counter(info["left_out"])
-        images = DataPath.of(entry / IMAGES)
-        return cls(name, entry / INDEX, IndexInfo(**info), digest, options.limits, container=images)
+        images, index = (DataPath.of(entry / file, options.storage) for file in (IMAGES, INDEX))
+        copy = FileContainer(images, index, index.version())
+        return cls(name, entry / INDEX, IndexInfo(**info), digest, options.limits, container=copy)
 
     @cached_property
     def table(self) -> pa.Table:
-        data = DataPath.of(self.index).map() if isinstance(self.index, Path) else self.index
+        try:
+            data = DataPath.of(self.index).map() if isinstance(self.index, Path) else self.index
+        except MissingFile:
+            return self.renewed().table
         return pa.ipc.open_stream(data).read_all()
+
+    def renewed(self) -> "IndexedFile":
+        """The same records, indexed anew, after their file or the cache has changed in mid-run."""
+        if self.index_again is None:
+            raise DataError(
+                f"The cache's {self.index} was deleted while it was in use. Start again or resume, "
+                "which rebuilds it."
+            )
+        indexed = DataPath(self.name, self.root.storage).expecting(self.index_again)
+        if indexed.digest != self.digest:
+            raise DataError(
+                f"{self.name} has changed since this run began, and its images no longer go with "
+                "the captions that were read. Put the earlier file back and resume, or resume with "
+                'on_data_change="restart".'
+            )
+        indexed.root = self.root
+        return indexed
 
     def __getstate__(self) -> dict[str, object]:
         """A spawned worker maps the index itself, instead of getting a copy."""
@@ -88,18 +107,23 @@ class IndexedFile:
         start = pc.if_else(pc.less(self.table[f"offset{slot}"], 0), folder, f"{self.name}#")
         return pc.binary_join_element_wise(start, paths, "")
 
-    def fetch(self, ref: ImageRef) -> Picture:
+    def fetch(self, ref: ImageRef, witnesses: Witnesses) -> Picture:
+        """Raises BadRecord, or Outdated if this index should be `renewed`."""
         if isinstance(self.index, Path):
             mark_used(self.index.parent)
+        most = self.limits.image_bytes
+        if ref.length > most:
+            raise self.limits.too_large(ref.length, "image_bytes")
+        if ref.offset >= 0:
+            assert self.container is not None
+            return self.container.read(ref)
+        path = self.root / ref.path
         try:
-            if ref.offset < 0:
-                return (self.root / ref.path).read()
-            if isinstance(self.container, DataPath):
-                return self.container.read(ref.offset, ref.length)
-        except StorageError as error:
+            return witnesses.reading(path, partial(path.read, most=most))
+        except TooLarge as error:
+            raise self.limits.too_large(error.size, "image_bytes") from None
+        except UnusableFile as error:
             raise as_bad_record(error) from error
-        assert self.container is not None
-        return self.container(ref.path, ref.offset)
 
     def find_root(self, base: DataPath) -> None:
         """Chooses, among the layout's usual folders under `base`, the one that holds the images."""
@@ -121,54 +145,6 @@ class IndexedFile:
             f"{roots[0] / first.path}. {remedy}"
         )
 
-    def sizes(self) -> np.ndarray:
-        """(height, width) of each first image: as stated, or else from its header, read once."""
-        sizes = np.stack([self.table[side].to_numpy() for side in ("height", "width")], axis=1)
-        rows = np.flatnonzero(sizes[:, 0] == 0)
-        if len(rows) and isinstance(self.index, Path):
-            entry = cached(
-                f"sizes in {self.name}",
-                self.root,
-                state_of(self._watched()) + self.digest,
-                (self.index, self.limits),
-                lambda folder: np.save(folder / "sizes.npy", self._scan(rows)),
-            )
-            sizes[rows] = np.load(entry / "sizes.npy")
-        elif len(rows):
-            sizes[rows] = self._scan(rows)
-        return sizes
 
-    def _watched(self) -> list[DataPath]:
-        """What to look at to notice a changed image: every file, or in a large set, folder."""
-        paths = self.table["path0"].filter(pc.less(self.table["offset0"], 0))
-        if len(paths) > _WATCH_EACH_FILE_UP_TO:
-            paths = folders_of(paths)
-        return [self.root / path for path in paths.to_pylist()]
-
-    def _scan(self, rows: np.ndarray) -> np.ndarray:
-        def scan(piece: np.ndarray) -> np.ndarray:
-            return np.array([self._size(self.ref(row, 0)) for row in piece.tolist()], np.int32)
-
-        found = []
-        progress = tqdm(desc="Reading image sizes", total=len(rows), unit="image", delay=1)
-        # Threads, since the wait is for the file system. A user's data set may not be thread-safe.
-        with progress, ThreadPoolExecutor(1 if callable(self.container) else 8) as threads:
-            for piece in threads.map(scan, np.array_split(rows, -(-len(rows) // 256))):
-                found.append(piece)
-                progress.update(len(piece))
-        return np.concatenate(found)
-
-    def _size(self, ref: ImageRef) -> tuple[int, int]:
-        try:
-            if ref.offset >= 0:
-                return size_if_readable(self.fetch(ref), self.limits)
-            with (self.root / ref.path).open() as file:
-                return size_if_readable(file, self.limits)
-        except MissingFile:
-            return MISSING, MISSING
-        except (BadRecord, StorageError):  # loading will report it
-            return UNKNOWN
-
-
-def folders_of(paths: pa.ChunkedArray) -> pa.Array:
-    return pc.unique(pc.replace_substring_regex(paths, "[^/]*$", "", max_replacements=1))
+def folders_of(paths: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.replace_substring_regex(paths, "[^/]*$", "", max_replacements=1)

@@ -15,6 +15,7 @@ from datamodules.io.cache import cached, state_of
 from datamodules.io.limits import Limits
 from datamodules.io.npy import read_npy
 from datamodules.io.storage import DataPath
+from datamodules.io.witnesses import Witnesses, sampled
 from datamodules.sources.discover import index_file
 from datamodules.sources.features import FeatureSource, as_moments, as_text, pick
 from datamodules.sources.fields import Text
@@ -39,7 +40,7 @@ class JDBSource(FeatureSource):
             raise DataError(f"{root} must hold img_text_pair.jsonl and features/. Check the path.")
         self.name, self.limits, self._folder = str(root), limits, folders[0]
         self.resolution, self.text_encoder = resolution, text_encoder
-        indexed = index_file(manifest, ReadOptions(limits=limits))
+        indexed = index_file(manifest, ReadOptions(limits=limits, storage=root.storage))
         indexed.root = root / "imgs"
         if load_images:
             if not (root / "imgs").is_folder():
@@ -50,7 +51,10 @@ class JDBSource(FeatureSource):
         self.digest = self._manifest.digest
 
         paths = indexed.table["path0"]
-        watched = [self._folder, *(self._folder / f for f in folders_of(paths).to_pylist())]
+        watched = [
+            self._folder,
+            *(self._folder / f for f in folders_of(paths).unique().to_pylist()),
+        ]
         entry = cached(
             "features",
             self._folder,
@@ -64,6 +68,8 @@ class JDBSource(FeatureSource):
                 f"{self._folder} has features for no image in {manifest}. The first should be "
                 f"{self._feature_file(0)}. Check the paths."
             )
+        usable = np.flatnonzero(self._places)
+        self.witnesses = Witnesses(map(self._feature_file, usable[sampled(len(usable))].tolist()))
         self._declare_fields()
 
     def __len__(self) -> int:
@@ -123,7 +129,7 @@ class _File:
 
     @cached_property
     def _content(self) -> object:
-        return read_npy(self.path, self.source.limits)
+        return read_npy(self.path, self.source.limits, self.source.witnesses)
 
     def moments(self) -> np.ndarray:
         key = f"image_latent_{self.source.resolution}"

@@ -12,6 +12,7 @@ from datamodules.errors import DataError
 from datamodules.io.limits import Limits
 from datamodules.io.npy import read_npy
 from datamodules.io.storage import DataPath
+from datamodules.io.witnesses import Witnesses, sampled
 from datamodules.sources.features import FeatureSource, as_moments, as_text
 from datamodules.sources.fields import Text
 
@@ -41,6 +42,7 @@ class MSCOCOSource(FeatureSource):
         captions = captions[np.isin(captions[:, 0], self._ids)]
         self._captions = captions[:, 1]
         self._starts = np.append(np.searchsorted(captions[:, 0], self._ids), len(captions))
+        self._witnesses = Witnesses(folder / f"{self._ids[n]}.npy" for n in sampled(len(self)))
         self._declare_fields()
         moments, text = self.example
         self.layout = f"MSCOCO features ({'U-ViT' if text.prompt is None else 'CrossFlow'})"
@@ -68,7 +70,7 @@ class MSCOCOSource(FeatureSource):
 
     def open(self, index: int) -> "_Files":
         captions = self._captions[self._starts[index] : self._starts[index + 1]]
-        return _Files(self.folder, int(self._ids[index]), captions, self.limits)
+        return _Files(self.folder, int(self._ids[index]), captions, self.limits, self._witnesses)
 
 
 class _Files(NamedTuple):
@@ -76,6 +78,7 @@ class _Files(NamedTuple):
     image: int
     captions: np.ndarray  # the numbers in their files' names
     limits: Limits
+    witnesses: Witnesses
 
     @property
     def caption_count(self) -> int:
@@ -83,8 +86,8 @@ class _Files(NamedTuple):
 
     def moments(self) -> np.ndarray:
         path = self.folder / f"{self.image}.npy"
-        return as_moments(read_npy(path, self.limits), path)
+        return as_moments(read_npy(path, self.limits, self.witnesses), path)
 
     def text(self, number: int) -> Text:
         path = self.folder / f"{self.image}_{self.captions[number]}.npy"
-        return as_text(read_npy(path, self.limits), path)
+        return as_text(read_npy(path, self.limits, self.witnesses), path)

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from datamodules.errors import DataError
 from datamodules.io.limits import Limits
+from datamodules.io.storage import Storage
 from datamodules.sources.fields import SINGLE
 
 UNKNOWN = (0, 0)
@@ -45,6 +46,7 @@ class ReadOptions:
     split: str = "train"
     columns: Mapping[str, str] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
+    storage: Storage = field(default=Storage(), repr=False)  # the cache knows the rest by repr()
 
 
 @dataclass

@@ -8,7 +8,9 @@ from typing import Any
 import pyarrow as pa
 
 from datamodules.errors import DataError, gist
+from datamodules.io.limits import Limits
 from datamodules.io.storage import DataPath
+from datamodules.io.text import read_text
 
 FORMAT, VERSION = "t2i-store", 1
 INFO = "store.json"
@@ -61,7 +63,7 @@ class StoreInfo:
                 )
             raise DataError(f"{root} is not a packed store: it has no {INFO}. Check the path.")
         try:
-            content = json.loads(path.read())
+            content = json.loads(read_text(path, Limits()))
             if content["format"] == FORMAT and content["version"] != VERSION:
                 raise NewerStore(
                     f"{path} is of format version {content['version']}, and this release reads "
@@ -87,6 +89,6 @@ def is_store(root: DataPath) -> bool:
     if (root / MARKER).exists():
         return True
     try:  # a copy may have lost the hidden marker
-        return json.loads((root / INFO).read())["format"] == FORMAT
+        return json.loads(read_text(root / INFO, Limits()))["format"] == FORMAT
     except (ValueError, KeyError, TypeError):
         return False

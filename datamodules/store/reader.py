@@ -1,7 +1,8 @@
 """Opens a store: the indexes in memory, the shards mapped as they are needed."""
 
+import hashlib
 from collections import Counter
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +13,8 @@ from datamodules.errors import DataError
 from datamodules.io.storage import DataPath
 from datamodules.plan.buckets import Buckets
 from datamodules.sources.fields import IMAGE_ARRAYS, TEXT_ARRAYS, Fields, ImageField, Text
-from datamodules.store.info import StoreInfo
-from datamodules.store.shards import KEYS, is_intact, map_shard
+from datamodules.store.info import INFO, StoreInfo
+from datamodules.store.shards import KEYS, tensors_in
 
 _MAPPED_AT_ONCE = 30_000  # Linux allows a process 65,530 mappings
 
@@ -31,17 +32,17 @@ class Store:
     def __init__(self, root: DataPath) -> None:
         self.root, self.info = root, StoreInfo.read(root)
         for name, size in self.info.bytes.items():
-            version = (root / name).version()
-            if version is None or version.size != size:
-                raise DamagedStore.at(self.root / name)
+            self._check_size(root / name, size)
         prompts = self.table(self.info.prompts)
         self._prompts = prompts["prompt"].combine_chunks()
-        # Memoryviews, since indexing one costs a third of what indexing numpy does.
-        self._text_shards, self._text_rows = (prompts[c].to_numpy().data for c in ("shard", "row"))
+        self._text_shards, self._text_rows = (prompts[c].to_numpy() for c in ("shard", "row"))
         self._shard = lru_cache(_MAPPED_AT_ONCE)(self._arrays)
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return Store, (self.root,)
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_shard"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _shard=lru_cache(_MAPPED_AT_ONCE)(self._arrays))
 
     @cached_property
     def buckets(self) -> Buckets | None:
@@ -54,27 +55,37 @@ class Store:
 
     def text(self, prompt: int) -> Text:
         """By its row in the store's prompts."""
-        arrays = self.item(self._text_shards[prompt], self._text_rows[prompt])
+        arrays = self.item(self._text_shards.item(prompt), self._text_rows.item(prompt))
         return Text(self._prompts[prompt].as_py(), arrays)
 
     def text_key(self, prompt: int) -> str:
         return self._map(self._text_shards[prompt])[KEYS][self._text_rows[prompt]].tobytes().hex()
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
-        if not is_intact(self.root / name):
-            raise DamagedStore.at(self.root / name)
-        with pq.ParquetFile((self.root / name).map()) as file:
+        path = self.root / name
+        content = path.expecting(path.map)
+        if hashlib.sha256(content).hexdigest() != path.stem:
+            raise DamagedStore.at(path)
+        with pq.ParquetFile(content) as file:
             return file.read(columns, use_threads=False)
 
     def _arrays(self, shard: int) -> list[tuple[str, np.ndarray]]:
         return [(name, array) for name, array in self._map(shard).items() if name != KEYS]
 
     def _map(self, shard: int) -> dict[str, np.ndarray]:
-        name = self.info.shards[shard]
+        path = self.root / self.info.shards[shard]
+        content = path.expecting(path.map)
         try:
-            return map_shard(self.root / name)
+            return tensors_in(content)
         except (ValueError, KeyError, TypeError) as error:
-            raise DamagedStore.at(self.root / name) from error
+            raise DamagedStore.at(path) from error
+
+    def _check_size(self, path: DataPath, size: int) -> None:
+        if (version := path.version()) is None:  # the whole store may be away
+            self.root.expecting(partial((self.root / INFO).read, 0, 1))
+            version = path.version()
+        if version is None or version.size != size:
+            raise DamagedStore.at(path)
 
 
 class StoredSplit:

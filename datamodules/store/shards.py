@@ -4,10 +4,12 @@ import hashlib
 import json
 
 import numpy as np
+import pyarrow as pa
 import safetensors.torch
 import torch
 
-from datamodules.io.storage import DataPath, StorageError
+from datamodules.io.failures import UnusableFile
+from datamodules.io.storage import DataPath
 from datamodules.sources.fields import GEOMETRY, IMAGE_TOKENS
 
 KEYS = "keys"  # uint8 (rows, 16): a hash of all that each row was made from
@@ -28,9 +30,9 @@ def serialize(keys: list[str], tensors: dict[str, torch.Tensor]) -> bytes:
     return safetensors.torch.save({**tensors, KEYS: packed.view(len(keys), -1)})
 
 
-def map_shard(path: DataPath) -> dict[str, np.ndarray]:
+def tensors_in(shard: pa.Buffer) -> dict[str, np.ndarray]:
     """Read-only views of its tensors. safetensors' own reader would hold a file handle."""
-    data = memoryview(path.map())
+    data = memoryview(shard)
     start = 8 + int.from_bytes(data[:8], "little")
     arrays = {}
     for name, entry in json.loads(bytes(data[8:start])).items():
@@ -65,5 +67,5 @@ def is_intact(path: DataPath) -> bool:
     """Whether a file of the store still has the checksum that it is named by."""
     try:
         return checksum(path) == path.stem
-    except StorageError:
+    except UnusableFile:
         return False

@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +12,7 @@ from torch import nn
 
 from t2i_tokenizers.codec import Codec
 from t2i_tokenizers.errors import DataError, gist
+from t2i_tokenizers.float32 import true_float32
 from t2i_tokenizers.pixels import normalize
 
 Precision = Literal["32", "bf16", "16"]
@@ -89,7 +89,7 @@ class VQGAN(nn.Module):
         pixels = normalize(images) if images.dtype == torch.uint8 else images
         pixels = pixels.to(codebook.dtype).contiguous(memory_format=torch.channels_last)
         device, reduced = codebook.device.type, precision != "32"
-        with _true_float32(), torch.autocast(device, enabled=False):
+        with true_float32(), torch.autocast(device, enabled=False):
             with torch.autocast(device, DTYPES[precision] if reduced else None, enabled=reduced):
                 features = self.codec.features(pixels)
             return self.codec.tokens(features)
@@ -114,26 +114,6 @@ class VQGAN(nn.Module):
         with torch.autocast(codebook.device.type, enabled=False):
             pixels = self.codec.pixels(codebook[tokens].permute(0, 3, 1, 2))
         return pixels.clamp(-1, 1).add(1).div(2).contiguous()
-
-
-@contextmanager
-def _true_float32() -> Iterator[None]:
-    """cuDNN rounds float32 to TF32 by default, and `set_float32_matmul_precision` goes further."""
-    backends: Any = torch.backends
-    kinds = (
-        backends.cudnn.conv,
-        backends.cuda.matmul,
-        backends.mkldnn.conv,
-        backends.mkldnn.matmul,
-    )
-    before = [kind.fp32_precision for kind in kinds]
-    try:
-        for kind in kinds:
-            kind.fp32_precision = "ieee"
-        yield
-    finally:
-        for kind, precision in zip(kinds, before, strict=True):
-            kind.fp32_precision = precision
 
 
 def _is_diffusers(path: Path) -> bool:

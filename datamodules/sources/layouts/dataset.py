@@ -3,7 +3,8 @@
 import io
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +13,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from datamodules.errors import BadRecord, DataError, gist
+from datamodules.io.failures import UnusableFile, failure, while_away
 from datamodules.sources.fields import SINGLE
 from datamodules.sources.headers import Picture, size_if_readable
 from datamodules.sources.index import IndexRows, write_index
@@ -36,6 +38,7 @@ def open_dataset(dataset: Any, options: ReadOptions) -> IndexedFile:
             "with bucket_stream."
         )
     dataset = _undecoded(dataset)
+    cells = _Cells(dataset, name, options.storage.retry_seconds)
 
     def embed(value: Any, column: str, row: int) -> ImageRef:
         try:
@@ -49,8 +52,8 @@ def open_dataset(dataset: Any, options: ReadOptions) -> IndexedFile:
         reader = RowReader(context, "data set")
         for row in tqdm(range(len(dataset)), f"Indexing {name}", unit="row", delay=1):
             try:
-                values = dataset[row]
-            except OSError:
+                values = cells.row(row)
+            except BadRecord:
                 if options.pairs:
                     context.info.left_out["unreadable"] += 1
                 else:  # it keeps its place, and loading reports it
@@ -68,20 +71,46 @@ def open_dataset(dataset: Any, options: ReadOptions) -> IndexedFile:
         indexed = IndexedFile(
             name, pa.py_buffer(index.getvalue()), context.info, digest, options.limits
         )
-    indexed.container = _Cells(dataset)
+    indexed.container = cells
     return indexed
 
 
 @dataclass
 class _Cells:
     dataset: MapStyle
+    name: str
+    retry_seconds: float
+    _witnesses: list[int] = field(default_factory=list)  # rows that could be read
 
-    def __call__(self, path: str, row: int) -> Picture:
+    def row(self, number: int) -> Mapping[str, Any]:
         try:
-            values = self.dataset[row]
+            values = while_away(lambda: self._get(number), self.retry_seconds, self._is_away)
+        except UnusableFile as error:
+            raise BadRecord(f"cannot be read ({error.cause}). Mend that, or exclude it.") from error
+        if len(self._witnesses) < 8 and number not in self._witnesses:
+            self._witnesses.append(number)
+        return values
+
+    def _get(self, number: int) -> Mapping[str, Any]:
+        try:
+            return self.dataset[number]
         except OSError as error:  # anything else is a fault in the data set's code
-            raise BadRecord(f"cannot be read ({gist(error)}). Mend that, or exclude it.") from error
-        column = path.partition("/")[2]
+            if error.errno or isinstance(error, ConnectionError | TimeoutError):
+                raise failure(f"read row {number} of {self.name}", error) from error
+            cause = gist(error)  # as a rule, Pillow's on a damaged image
+            raise UnusableFile(
+                f"Cannot read row {number} of {self.name}: {cause}.", cause
+            ) from error
+
+    def _is_away(self) -> bool:
+        for number in self._witnesses:
+            with suppress(UnusableFile):
+                self._get(number)
+                return False
+        return bool(self._witnesses)
+
+    def read(self, ref: ImageRef) -> Picture:
+        values, column = self.row(ref.offset), ref.path.partition("/")[2]
         if not column:
             raise BadRecord("could not be read at set-up. Start again if that is mended.")
         if column in values:

@@ -5,7 +5,7 @@ import re
 
 from datamodules.errors import DataError
 from datamodules.io.storage import DataPath
-from datamodules.io.text import decode
+from datamodules.io.text import read_text
 from datamodules.sources.find import is_held_out, is_manifest
 from datamodules.sources.headers import SUFFIXES
 from datamodules.sources.index import IndexRows
@@ -81,12 +81,7 @@ def _captioned(root: DataPath, captions: dict[str, str | None], context: ReadCon
         match = next(filter(None, map(_REPEATS.fullmatch, folders)), None)
         repeats, caption = (int(match[1]), match[2]) if match else (1, None)
         if sidecar:
-            path = root / sidecar
-            with path.open() as file:
-                if file.seek(0, os.SEEK_END) > limits.line_bytes:
-                    raise DataError(f"{path}: its size in bytes is {limits.exceeded('line_bytes')}")
-                file.seek(0)
-                caption = decode(file.read(), str(path)).replace("\r\n", "\n").strip()
+            caption = read_text(root / sidecar, limits, "line_bytes").replace("\r\n", "\n").strip()
         if caption is None:
             context.info.left_out["without a caption"] += 1
         else:

@@ -7,7 +7,7 @@ from typing import Any
 
 from datamodules.errors import DataError
 from datamodules.io.storage import DataPath
-from datamodules.io.text import decode, parse_json
+from datamodules.io.text import parse_json, read_text
 from datamodules.sources.index import IndexRows
 from datamodules.sources.layouts.rows import RowReader
 from datamodules.sources.records import ReadContext
@@ -26,7 +26,7 @@ def begins(text: str, suffix: str) -> bool:
 
 
 def read(path: DataPath, context: ReadContext) -> IndexRows:
-    document = parse_json(decode(path.read(), context.name), context.name, context.limits)
+    document = parse_json(read_text(path, context.limits), context.name, context.limits)
     context.info.unit = "record"
     if isinstance(document, dict) and isinstance(document.get("images"), list):
         if "annotations" in document:

@@ -1,0 +1,97 @@
+"""How storage fails, and waiting for it. A passing failure must never change what is trained on."""
+
+import errno
+import logging
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from datamodules.errors import BadRecord, DataError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+RETRY_SECONDS = 60.0
+_LONGEST_PAUSE = 2.0
+_ABSENT = {errno.ENOENT, errno.ENOTDIR}
+_REFUSED = {errno.EACCES, errno.EPERM, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG}
+
+
+class StorageError(DataError):
+    """Storage did not give a file, which may well be there and sound."""
+
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class Outage(StorageError):
+    """It may pass, so it is waited for."""
+
+
+class UnusableFile(StorageError):
+    """Storage answered that this one file cannot be had."""
+
+
+class MissingFile(UnusableFile):
+    """Storage answered that there is no such file."""
+
+
+def failure(action: str, error: OSError) -> StorageError:
+    """What an error of the system means. `action` is as in "read /data/1.jpg"."""
+    kind: type[StorageError] = Outage
+    if error.errno in _ABSENT or isinstance(error, FileNotFoundError):
+        kind = MissingFile
+    elif error.errno in _REFUSED or isinstance(error, PermissionError):
+        kind = UnusableFile
+    cause = error.strerror or str(error)
+    return kind(f"Cannot {action}: {cause}.", cause)
+
+
+def as_bad_record(error: UnusableFile) -> BadRecord:
+    """What it means for the record whose file it was."""
+    if isinstance(error, MissingFile):
+        return BadRecord("no such file. Restore it, or exclude it.", "missing")
+    return BadRecord(f"cannot be read ({error.cause}). Mend that, or exclude it.")
+
+
+def patiently(action: Callable[[], T], seconds: float) -> T:
+    """Repeats the action while it raises Outage, with longer and longer pauses."""
+    try:
+        return action()
+    except Outage as error:
+        outage = error
+    began, pause, has_warned = time.monotonic(), 0.01, False
+    while (waited := time.monotonic() - began) < seconds:
+        if waited > 1 and not has_warned:
+            log.warning(f"{outage} Trying again for up to {seconds:g} s.")
+            has_warned = True
+        time.sleep(min(pause, seconds - waited))
+        pause = min(2 * pause, _LONGEST_PAUSE)
+        try:
+            return action()
+        except Outage as error:
+            outage = error
+    # No longer an Outage, or a caller that is patient too would wait all over again.
+    raise StorageError(
+        f"{outage} It has been unreachable for {seconds:g} s. Mend the storage and resume, or "
+        "raise retry_seconds to wait longer.",
+        outage.cause,
+    ) from outage
+
+
+def while_away(action: Callable[[], T], seconds: float, is_away: Callable[[], bool]) -> T:
+    """The same, where "no such file" may only mean that a whole folder or mount is away."""
+
+    def attempt() -> T:
+        for _ in range(2):  # it may have come back between the failure and the question
+            try:
+                return action()
+            except UnusableFile as error:
+                if is_away():
+                    message = f"{error} It, or its folder, was there at set-up."
+                    raise Outage(message, error.cause) from error
+        return action()
+
+    return patiently(attempt, seconds)

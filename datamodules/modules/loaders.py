@@ -1,0 +1,51 @@
+"""The training loader, with what it must know of CombinedLoader and of the batch size finder."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import replace
+
+from lightning.pytorch import Trainer
+
+from datamodules.datasets.stream import TrainingStream
+from datamodules.errors import DataError
+from datamodules.load.batch import Batch
+from datamodules.modules.progress import is_cycled_by
+from datamodules.runtime.loaders import BatchFetcher, TrainLoader
+from datamodules.runtime.progress import OwnProgress
+
+
+class LightningTrainLoader(TrainLoader):
+    def __iter__(self) -> Iterator[Batch]:
+        # Only the caller can tell: a loader that is combined need not belong to any Trainer.
+        frame = inspect.currentframe()
+        if frame and frame.f_back and is_cycled_by(frame.f_back.f_locals.get("self"), self):
+            raise DataError(
+                'In a CombinedLoader with mode="max_size_cycle", as Lightning makes of a list or '
+                "dict of loaders, the shorter one would repeat its batches and could not resume. "
+                'Use MixedDataModule, or CombinedLoader(loaders, mode="min_size").'
+            )
+        del frame  # or it would hold itself, and so the workers
+        yield from self.batches()
+
+
+class TrialLoader(TrainLoader):
+    """For the trials of Lightning's tuner, which leave the run's position alone."""
+
+    def __init__(self, fetcher: BatchFetcher, stream: TrainingStream, trainer: Trainer) -> None:
+        super().__init__(fetcher, stream, OwnProgress(stream))
+        self._trainer = trainer
+
+    def record_count(self) -> int:
+        """The finder doubles the batch size until it is this or more, which would be too far.
+
+        So once a trial has passed and the data cannot fill twice its batch, that is the count.
+        """
+        batching, trainer = self.stream.batching, self._trainer
+        if trainer.global_step >= trainer.max_steps:
+            try:
+                self.stream.schedule.step_count(
+                    replace(batching, batch_size=2 * batching.batch_size)
+                )
+            except DataError:
+                return batching.batch_size
+        return super().record_count() + 1  # after a failed trial, it must be free to go down

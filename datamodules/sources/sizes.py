@@ -1,0 +1,84 @@
+"""Image sizes that the data does not state, read from the files' headers."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from tqdm import tqdm
+
+from datamodules.io.cache import cached, state_of
+from datamodules.io.failures import MissingFile, UnusableFile
+from datamodules.io.storage import DataPath
+from datamodules.io.witnesses import Witnesses
+from datamodules.sources.headers import size_if_readable
+from datamodules.sources.indexed import IndexedFile, folders_of
+from datamodules.sources.records import UNKNOWN
+
+MISSING = -1  # as a size
+_WATCH_EACH_FILE_UP_TO = 50_000
+
+
+def sizes_of(indexed: IndexedFile, witnesses: Witnesses) -> np.ndarray:
+    """(height, width) of each record's first image; MISSING, or 0 if its header is unreadable."""
+    table, scanner = indexed.table, _Scanner(indexed, witnesses)
+    sizes = np.stack([table[side].to_numpy() for side in ("height", "width")], axis=1)
+    # The header of an image in a container was read with the index.
+    rows = np.flatnonzero((sizes[:, 0] == 0) & (table["offset0"].to_numpy() < 0))
+    if len(rows) and isinstance(indexed.index, Path):
+        entry = cached(
+            f"sizes in {indexed.name}",
+            indexed.root,
+            state_of(scanner.watched()) + indexed.digest,
+            (indexed.index, indexed.limits),
+            lambda folder: np.save(folder / "sizes.npy", scanner.scan(rows)),
+        )
+        sizes[rows] = np.load(entry / "sizes.npy")
+        rows = scanner.in_present_folders(rows[sizes[rows, 0] <= 0])  # a failure is never final
+    if len(rows):
+        sizes[rows] = scanner.scan(rows)
+    return sizes
+
+
+@dataclass
+class _Scanner:
+    indexed: IndexedFile
+    witnesses: Witnesses
+
+    def watched(self) -> list[DataPath]:
+        """What to look at to notice a changed image: every file, or in a large set, folder."""
+        table = self.indexed.table
+        paths = table["path0"].filter(pc.less(table["offset0"], 0))
+        if len(paths) > _WATCH_EACH_FILE_UP_TO:
+            paths = folders_of(paths).unique()
+        return [self.indexed.root / path for path in paths.to_pylist()]
+
+    def in_present_folders(self, rows: np.ndarray) -> np.ndarray:
+        """Of a data set that is downloaded in part, millions of files may be in absent ones."""
+        folders, root = folders_of(self.indexed.table["path0"].take(rows)), self.indexed.root
+        present = [name for name in folders.unique().to_pylist() if (root / name).is_folder()]
+        return rows[pc.is_in(folders, pa.array(present, pa.string())).to_numpy()]
+
+    def scan(self, rows: np.ndarray) -> np.ndarray:
+        def scan_piece(piece: np.ndarray) -> np.ndarray:
+            return np.array(list(map(self._size, piece.tolist())), np.int32)
+
+        found = []
+        progress = tqdm(desc="Reading image sizes", total=len(rows), unit="image", delay=1)
+        with progress, ThreadPoolExecutor(8) as threads:  # the wait is for the file system
+            for piece in threads.map(scan_piece, np.array_split(rows, -(-len(rows) // 256))):
+                found.append(piece)
+                progress.update(len(piece))
+        return np.concatenate(found)
+
+    def _size(self, row: int) -> tuple[int, int]:
+        path, limits = self.indexed.root / self.indexed.ref(row, 0).path, self.indexed.limits
+        try:
+            with self.witnesses.reading(path, path.open) as file:
+                return size_if_readable(file, limits)
+        except MissingFile:
+            return MISSING, MISSING
+        except UnusableFile:  # loading will report it
+            return UNKNOWN
