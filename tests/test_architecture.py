@@ -74,6 +74,7 @@ def test_underscore_members_are_read_only_by_their_own_class():
             "_batches_that_stepped",
             "_should_accumulate",
             "_data_fetcher",
+            "_combined_loader",
             "_iterator",
             "_idx",
             "_on_before_batch_transfer",

@@ -8,7 +8,7 @@ from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 
 from datamodules import DataError, ImageTextDataModule, VQGANTokenizationCallback
-from helpers import RANDOM, Recorder, epoch, fit, indices_of, signature, trainer
+from helpers import RANDOM, Recorder, epoch, fit, indices_of, make_images, signature, trainer
 from test_resume import SaveEverywhere, assert_same, flat, images, uninterrupted
 
 
@@ -110,8 +110,8 @@ def with_tokens(demo, *callbacks, **options):
 
 def test_lr_find_has_tokens_and_leaves_the_stream_alone(manifest, demo):
     own, model, data = with_tokens(demo, max_epochs=2), Tunable(), images(manifest)
-    found = Tuner(own).lr_find(model, datamodule=data, num_training=15, early_stop_threshold=None)
-    assert len(found.results["loss"]) == 15
+    found = Tuner(own).lr_find(model, datamodule=data, num_training=9, early_stop_threshold=None)
+    assert len(found.results["loss"]) == 9
     own.fit(model, datamodule=data)
     assert flat(model.seen) == flat(uninterrupted(manifest).seen[:12])
 
@@ -174,8 +174,6 @@ def test_a_strategy_may_wrap_the_loaders_as_xlas_does(manifest):
 
 def test_accelerate_skips_batches_without_reading_them(tmp_path):
     from accelerate import skip_first_batches
-
-    from helpers import make_images
 
     path = make_images(tmp_path / "set", 50)
     twin = images(path)

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol, runtime_checkable
 
@@ -147,17 +147,18 @@ class BaseDataModule(Options, LightningDataModule):
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
         """Pixels cross to the device as bytes, and become floats in [-1, 1] there."""
-        if not isinstance(batch, Mapping) or not any(map(torch.is_tensor, batch.values())):
-            for own in batch.values() if isinstance(batch, Mapping) else batch:
-                if isinstance(own, Mapping):  # the batches of a CombinedLoader
+        if isinstance(batch, dict | list | tuple):  # a CombinedLoader's holds several
+            for own in batch.values() if isinstance(batch, dict) else batch:
+                if isinstance(own, dict) and "indices" in own:
                     BaseDataModule.on_after_batch_transfer(self, own)
+        if not isinstance(batch, MutableMapping):
             return batch
         for key in ["images" + suffix for suffix in image_suffixes(batch)]:
             if batch[key].dtype == torch.uint8:
                 batch[key] = normalize(batch[key])
                 if self.trainer:
                     batch[key] = self.trainer.precision_plugin.convert_input(batch[key])
-        if self.trainer and self._encoders and self._is_running():
+        if self.trainer and self._encoders and self._is_running() and "indices" in batch:
             # Their own hooks get no batch if the step fetches it, and none while the tuner runs.
             called = [] if step_takes_iterator(self.trainer) else callbacks_of(self.trainer, object)
             for encoder in self._encoders:

@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError
 from datamodules.load.batch import Batch
-from datamodules.modules.progress import is_cycled_by
+from datamodules.modules.progress import has_ended_cleanly, is_cycled_by
 from datamodules.runtime.loaders import BatchFetcher, TrainLoader
 from datamodules.runtime.progress import OwnProgress
 
@@ -40,8 +40,8 @@ class TrialLoader(TrainLoader):
 
         So once a trial has passed and the data cannot fill twice its batch, that is the count.
         """
-        batching, trainer = self.stream.batching, self._trainer
-        if trainer.global_step >= trainer.max_steps:
+        batching = self.stream.batching
+        if has_ended_cleanly(self._trainer):
             try:
                 self.stream.schedule.step_count(
                     replace(batching, batch_size=2 * batching.batch_size)

@@ -43,6 +43,12 @@ def as_for_a_step(trainer: Trainer, batch: Batch) -> Batch:
     return trainer.strategy.batch_to_device(batch)
 
 
+def has_ended_cleanly(trainer: Trainer) -> bool:
+    """Whether the loop has run, and no exception broke off its last epoch."""
+    epochs = trainer.fit_loop.epoch_progress.current
+    return 0 < epochs.completed == epochs.ready
+
+
 def is_cycled_by(caller: Any, loader: TrainLoader) -> bool:
     """Whether `caller` is a CombinedLoader's iterator that would start the loader over."""
     if type(caller).__name__ != "_MaxSizeCycle":
@@ -93,7 +99,10 @@ class TrainerProgress(Callback):
             step = 0  # someone is looking at the data between two epochs
         if trainer.overfit_batches:  # type: ignore[attr-defined]
             return Position(0, step)
-        return self._at(trainer.current_epoch, step)
+        position = self._at(trainer.current_epoch, step)
+        if position.history and stream.fingerprint != self._open_stream().fingerprint:
+            return replace(position, history=())  # it is not of this loader's steps
+        return position
 
     def limit(self) -> float:
         return self._trainer.num_training_batches
@@ -119,6 +128,14 @@ class TrainerProgress(Callback):
         is_between_steps = batches.current.processed == batches.current.ready  # type: ignore[attr-defined]
         finished = step >= self.limit() or (batches.is_last_batch and is_between_steps)
         return replace(self._at(started - 1, step), finished=finished)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Other DataModules' loaders that are combined with this one's follow the Trainer too."""
+        for loader in getattr(trainer.fit_loop._combined_loader, "flattened", ()):
+            if isinstance(loader, TrainLoader):
+                loader.progress = self
+
+    on_train_epoch_start = on_train_start
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if isinstance(trainer.train_dataloader, TrainLoader):

@@ -13,6 +13,8 @@ from datamodules.load.batch import Batch
 
 
 class DataLoaderLookalike(ABC):
+    prefetch_factor = None
+
     @abstractmethod
     def __len__(self) -> int: ...
 
