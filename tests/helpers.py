@@ -10,12 +10,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import lightning
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from packaging.version import Version
 from PIL import Image
 
 REPO = Path(__file__).parents[1]
+IS_EARLY_LIGHTNING = Version(lightning.__version__) < Version("2.5.3")
 BUCKETS = [(16, 16), (8, 24), (24, 8)]
 SHAPES = [(20, 20), (12, 30), (30, 12), (22, 25), (11, 36)]  # (height, width)
 RANDOM = {"buckets": BUCKETS, "crop": "random", "hflip": 0.5, "null_text_ratio": 0.3}

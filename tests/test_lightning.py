@@ -8,7 +8,17 @@ from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 
 from datamodules import DataError, ImageTextDataModule, VQGANTokenizationCallback
-from helpers import RANDOM, Recorder, epoch, fit, indices_of, make_images, signature, trainer
+from helpers import (
+    IS_EARLY_LIGHTNING,
+    RANDOM,
+    Recorder,
+    epoch,
+    fit,
+    indices_of,
+    make_images,
+    signature,
+    trainer,
+)
 from test_resume import SaveEverywhere, assert_same, flat, images, uninterrupted
 
 
@@ -138,6 +148,8 @@ def test_scale_batch_size_stays_within_the_data_and_the_memory(
 
 @pytest.mark.parametrize("finder", [BatchSizeFinder, LearningRateFinder])
 def test_finders_as_callbacks_are_followed_by_whole_epochs(manifest, demo, finder):
+    if finder is LearningRateFinder and IS_EARLY_LIGHTNING:
+        pytest.skip("its callback leaves the loop in its last epoch")
     model, data = Tunable(), images(manifest)
     with_tokens(demo, finder(), max_epochs=2).fit(model, datamodule=data)
     assert flat(model.seen) == [n for e in (0, 1) for step in data.plan(e) for n in step.indices[0]]

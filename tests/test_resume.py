@@ -7,11 +7,12 @@ from functools import cache
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from PIL import Image
 
 from datamodules import DataError, ImageTextDataModule, MixedDataModule, MSCOCOFeatureDataModule
 from helpers import (
+    IS_EARLY_LIGHTNING,
     RANDOM,
     Recorder,
     epoch,
@@ -106,15 +107,17 @@ class Crash(Callback):
 
 
 def test_a_crash_resumes_from_lightnings_own_checkpoints(manifest, tmp_path):
-    saver = ModelCheckpoint(
-        tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1, save_on_exception=True
-    )
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
+    if IS_EARLY_LIGHTNING:
+        on_exception = [OnExceptionCheckpoint(tmp_path, "step=9")]
+    else:
+        saver.save_on_exception, on_exception = True, []
     with pytest.raises(ZeroDivisionError):
         fit(
             images(manifest, num_workers=2),
             max_steps=18,
             enable_checkpointing=True,
-            callbacks=[saver, Crash()],
+            callbacks=[saver, *on_exception, Crash()],
         )
     for step in (6, 8, 9):
         resumed = fit(images(manifest, num_workers=2), tmp_path / f"step={step}.ckpt", max_steps=18)

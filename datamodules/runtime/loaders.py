@@ -145,8 +145,3 @@ class TrainLoader(DataLoaderLookalike):
         """Makes the next pass that epoch, keeping a loaded position in it. It is never required."""
         if isinstance(self.progress, OwnProgress):
             self.progress.set_epoch(epoch)
-
-    @property
-    def sampler(self) -> "TrainLoader":
-        """For loops, Lightning's among them, that call `loader.sampler.set_epoch`."""
-        return self

@@ -9,6 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torch.utils.data import SequentialSampler
+
 from datamodules.load.batch import Batch
 
 
@@ -25,6 +27,13 @@ class DataLoaderLookalike(ABC):
     def batches(self, skip: int = 0) -> Iterator[Batch]:
         """A pass, without the first `skip` steps of its epoch."""
 
+    def set_epoch(self, epoch: int) -> None:  # noqa: B027
+        """Outside training, all epochs are the same."""
+
+    @property
+    def sampler(self) -> "_Sampler":
+        return _Sampler(self)
+
     @property
     def dataset(self) -> "_Records":
         return _Records(self)
@@ -36,6 +45,14 @@ class DataLoaderLookalike(ABC):
     @staticmethod
     def collate_fn(batch: Batch) -> Batch:
         return batch
+
+
+class _Sampler(SequentialSampler):
+    """For loops that call `sampler.set_epoch`. `overfit_batches` would replace any other kind."""
+
+    def __init__(self, loader: DataLoaderLookalike) -> None:
+        super().__init__(loader)
+        self.set_epoch = loader.set_epoch
 
 
 @dataclass
