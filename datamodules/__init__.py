@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from datamodules.callbacks.vqgan import VQGANTokenizationCallback
     from datamodules.errors import DataError
     from datamodules.load.batch import Batch
+    from datamodules.load.captions import CaptionAugmenter
     from datamodules.load.stream import bucket_stream
+    from datamodules.load.transforms import TransformContext
     from datamodules.modules.kinds import (
         DPOPairDataModule,
         ImageTextDataModule,
@@ -17,10 +19,12 @@ if TYPE_CHECKING:
         MixedDataModule,
         MSCOCOFeatureDataModule,
         PackedDataModule,
+        PromptDataModule,
     )
 
 __all__ = [
     "Batch",
+    "CaptionAugmenter",
     "DPOPairDataModule",
     "DataError",
     "ImageTextDataModule",
@@ -28,7 +32,9 @@ __all__ = [
     "MSCOCOFeatureDataModule",
     "MixedDataModule",
     "PackedDataModule",
+    "PromptDataModule",
     "ThroughputCallback",
+    "TransformContext",
     "VQGANTokenizationCallback",
     "bucket_stream",
 ]
@@ -36,6 +42,7 @@ __getattr__ = lazy_exports(
     __name__,
     {
         "Batch": "load.batch",
+        "CaptionAugmenter": "load.captions",
         "DPOPairDataModule": "modules.kinds",
         "DataError": "errors",
         "ImageTextDataModule": "modules.kinds",
@@ -43,6 +50,8 @@ __getattr__ = lazy_exports(
         "MSCOCOFeatureDataModule": "modules.kinds",
         "MixedDataModule": "modules.kinds",
         "PackedDataModule": "modules.kinds",
+        "PromptDataModule": "modules.kinds",
+        "TransformContext": "load.transforms",
         "ThroughputCallback": "callbacks.throughput",
         "VQGANTokenizationCallback": "callbacks.vqgan",
         "bucket_stream": "load.stream",

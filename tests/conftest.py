@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -22,6 +23,9 @@ def isolated(tmp_path, monkeypatch):
     """Lightning writes into the working directory and the environment."""
     environment = dict(os.environ)
     monkeypatch.chdir(tmp_path)
+    for name in ("datamodules", "t2i_tokenizers"):  # as they are before any command has run
+        logging.getLogger(name).handlers.clear()
+        logging.getLogger(name).propagate = True
     yield
     os.environ.clear()
     os.environ.update(environment)

@@ -13,6 +13,7 @@ from pathlib import Path
 import lightning
 import numpy as np
 import torch
+import yaml
 from lightning.pytorch import LightningModule, Trainer
 from packaging.version import Version
 from PIL import Image
@@ -83,6 +84,14 @@ def sizes_only(folder, sizes):
         {"img_path": "x.png", "prompt": "", "height": int(h), "width": int(w)} for h, w in sizes
     )
     return write_jsonl(folder / "sizes.jsonl", rows)
+
+
+def config(kind="ImageTextDataModule", **arguments):
+    arguments = json.loads(json.dumps(arguments, default=str))
+    Path("data.yaml").write_text(
+        yaml.safe_dump({"class_path": f"datamodules.{kind}", "init_args": arguments})
+    )
+    return "data.yaml"
 
 
 def epoch(data):

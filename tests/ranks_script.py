@@ -13,6 +13,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import datamodules as dm
+import lab
 from helpers import RANDOM, Recorder, fit, signature, trainer
 
 DDP = {"strategy": "ddp", "devices": 2}
@@ -80,6 +81,29 @@ def shards():
     )
     for stage in ("validate", "test", "predict"):
         getattr(trainer(callbacks=[Report(stage)], **DDP), stage)(Recorder(), datamodule=images())
+
+
+def customised(**options):
+    return images(
+        extra_columns=["width"],
+        extra_images={"again": {"pattern": "{name}", "kind": "mask"}},
+        filters=[["source_row", "!=", 3]],
+        prompt_transform="lab.every_generator",
+        image_transform="lab.Jitter",
+        **options,
+    )
+
+
+def custom():
+    fit(customised(), max_epochs=1, callbacks=[Report("custom")], **DDP)
+    fit(customised(max_crop=0.1), max_epochs=2, callbacks=[Report("short")], **DDP)
+    prompts = dm.PromptDataModule([str(n) for n in range(11)], batch_size=2)
+    trainer(callbacks=[Report("prompts")], **DDP).predict(Recorder(), datamodule=prompts)
+    rows = lab.RandomCaptions([{"image": "set/0.png"}] * 8)
+    try:
+        fit(dm.ImageTextDataModule(rows, batch_size=2), **DDP)
+    except dm.DataError as error:
+        print(error)
 
 
 def killed():

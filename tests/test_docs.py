@@ -94,3 +94,18 @@ def test_an_accelerate_loop_resumes_exactly(example, tmp_path):
     parts = [line for n in "428" for line in example("accelerate_loop.py", "t2i-demo/classes", n)]
     assert len(whole) == 14
     assert parts == whole
+
+
+def test_a_controlnet_learns_from_edges(example):
+    torch.manual_seed(0)
+    losses = [
+        float(line[5:])
+        for line in example("controlnet_edges.py", "t2i-demo/train.jsonl")
+        if line.startswith("loss")
+    ]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_dpo_weighted_by_a_margin_prefers_the_winners(example):
+    torch.manual_seed(0)
+    assert float(example("dpo_margin.py", "t2i-demo/pairs.jsonl")[-1].split()[-1]) > 0.7

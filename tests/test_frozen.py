@@ -14,7 +14,7 @@ import torch
 import datamodules
 import t2i_tokenizers
 from datamodules import ImageTextDataModule, MixedDataModule, PackedDataModule, reference
-from datamodules.commands import COMMANDS
+from datamodules.commands import COMMANDS, STAGES
 from helpers import RANDOM, REPO, Recorder, epoch, fit, records, sizes_only
 
 FIXTURES = REPO / "tests/fixtures"
@@ -42,7 +42,7 @@ def interface():
                     lines.append(
                         f"{path}.{member}" + (parameters(found) if callable(found) else "")
                     )
-    for command in COMMANDS.keys() - {"train"}:
+    for command in COMMANDS.keys() - {"train", *STAGES}:
         options = import_module(f"datamodules.commands.{command}").parser()._option_string_actions
         lines += [f"t2i {command} {option}" for option in options]
     configs = REPO / "configs"

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-import yaml
 from diffusers import AutoencoderKL
 
 import datamodules as dm
 from helpers import (
     BUCKETS,
     REPO,
+    config,
     encoded,
     epoch,
     finish,
@@ -60,14 +60,6 @@ def save_clip(folder):
     (model := transformers.CLIPTextModel(config)).save_pretrained(folder)
     transformers.ByT5Tokenizer().save_pretrained(folder)
     return model.eval()
-
-
-def config(kind="ImageTextDataModule", **arguments):
-    arguments = json.loads(json.dumps(arguments, default=str))
-    Path("data.yaml").write_text(
-        yaml.safe_dump({"class_path": f"datamodules.{kind}", "init_args": arguments})
-    )
-    return "data.yaml"
 
 
 @pytest.fixture

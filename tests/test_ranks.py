@@ -18,7 +18,7 @@ from helpers import (
     signature,
     trainer,
 )
-from ranks_script import every_kind, images
+from ranks_script import customised, every_kind, images
 
 SCRIPT = REPO / "tests/ranks_script.py"
 
@@ -112,3 +112,15 @@ def test_two_nodes_train_on_their_own_copies_and_notice_a_stale_one():
 def test_fabric_shards_and_resumes():
     run(SCRIPT, "fabric")
     assert global_batches("fabric") == list(map(signature, epoch(images(batch_size=8))))
+
+
+def test_a_labs_own_options_hold_on_two_ranks():
+    output = run(SCRIPT, "custom")
+    assert global_batches("custom") == fit(customised(batch_size=8), max_epochs=1).seen
+    steps = [step for n in (0, 1) for step in customised(max_crop=0.1).plan(n, 2)]
+    assert [[n for n, _ in batch] for batch in global_batches("short")] == [
+        step.indices.ravel().tolist() for step in steps
+    ]
+    assert evaluated("prompts") == list(range(11))
+    assert "stay frozen" in output
+    assert "stale copy" not in output

@@ -43,8 +43,15 @@ def test_the_same_state_is_saved(kind):
     assert torch.load("now.ckpt")[name] == torch.load(f"checkpoints/{kind}.ckpt")[name]
 
 
+def skip_unless_its_encoders_load(name):
+    if name == "encoded":
+        pytest.importorskip("transformers", "5", "the fixture's CLIP has that version's key names")
+
+
 @pytest.mark.parametrize("name", PACKS)
 def test_packing_a_store_again_encodes_nothing(t2i, name):
+    skip_unless_its_encoders_load(name)
+
     def shards():
         return {path.name: path.stat().st_mtime_ns for path in Path(name, "shards").iterdir()}
 
@@ -68,6 +75,7 @@ def test_packing_a_store_again_encodes_nothing(t2i, name):
 
 @pytest.mark.parametrize("name", PACKS)
 def test_a_stores_recipe_still_finds_its_source(t2i, name):
+    skip_unless_its_encoders_load(name)
     Path(f"{name}.yaml").unlink()
     report = json.loads(t2i("check", name, "--json")[1])
     assert report["errors"] == 0

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.datasets.base import Dataset
-from datamodules.load.batch import image_suffixes, missing_key
+from datamodules.load.batch import image_suffixes, is_mask, missing_key
 from datamodules.modules.base import BaseDataModule
 from datamodules.modules.progress import step_takes_iterator
 from t2i_tokenizers.encoder import Encoder
@@ -22,6 +22,7 @@ class EncodingCallback(Callback):
 
     chunk_size: int | None = None  # images encoded at once
     keep_images = True
+    _may_lack_images = False
 
     @property
     def encoder(self) -> Encoder:
@@ -29,13 +30,14 @@ class EncodingCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.encoder.to(trainer.strategy.root_device)
+        self._may_lack_images = stage == "predict"  # it is then there to decode
         if dataset := dataset_of(trainer):
             dataset.check_stride(self.encoder.stride, self.encoder.kind.upper())
 
     def encode_batch(self, batch: Any) -> None:
-        suffixes = image_suffixes(batch)
+        suffixes = [own for own in image_suffixes(batch) if not is_mask(batch["images" + own])]
         is_encoded = all(image_suffixes(batch, name) for name in self.encoder.gives)
-        if not suffixes and not is_encoded:
+        if not suffixes and not is_encoded and not self._may_lack_images:
             raise missing_key(batch, type(self).__name__, "images")
         for suffix in suffixes:
             images = batch["images" + suffix] if self.keep_images else batch.pop("images" + suffix)

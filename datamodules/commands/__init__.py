@@ -13,6 +13,9 @@ from datamodules.errors import DataError, nearest
 
 COMMANDS = {
     "train": "train a model on any source, by config",
+    "validate": "score a model on the validation data, with the same config",
+    "test": "score a model on the test data",
+    "predict": "run a model's predict step, as on a list of prompts",
     "demo": "draw a small data set in each layout",
     "check": "load every record, and list the problems",
     "plan": "show what an epoch feeds any number of ranks, without decoding",
@@ -20,19 +23,26 @@ COMMANDS = {
     "pack": "store latents, tokens, embeddings or pixels for fast training",
 }
 
+STAGES = ("validate", "test", "predict")
+
 
 def main(args: Sequence[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
     if name in ("-h", "--help"):
         print("usage: t2i COMMAND [--help] ...\n")
-        print("\n".join(f"  {command:9}{summary}" for command, summary in COMMANDS.items()))
+        print("\n".join(f"  {command:10}{summary}" for command, summary in COMMANDS.items()))
         return
     if name not in COMMANDS:
         hint = nearest(name, COMMANDS) or ", ".join(COMMANDS)
         sys.exit(f't2i: error: there is no command "{name}". Try {hint}.')
     _report_plainly()
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # for the user's classes, as with `python -m`
     try:
-        import_module(f"{__name__}.{name}").main(rest)
+        if name in STAGES:
+            import_module(f"{__name__}.evaluate").evaluate(name, rest)
+        else:
+            import_module(f"{__name__}.{name}").main(rest)
     except ValueError as error:
         cause: BaseException | None = error
         while cause and not isinstance(cause, DataError):  # jsonargparse wraps what __init__ raises

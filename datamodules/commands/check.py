@@ -64,14 +64,16 @@ def _refuse_to_overwrite(path: Path, dataset: "Dataset") -> None:
 
 
 def _report(dataset: "Dataset", packed_from: "Dataset | None") -> dict[str, Any]:
+    from datamodules.datasets.crops import worst_crop
     from datamodules.runtime.cores import core_count
     from datamodules.store.reader import DamagedStore, StoredSplit
     from datamodules.tools.check import Problem, inspect_records, inspect_store
 
+    crop = None
     splits, problems, workers = {}, list[Problem](), dataset.options.num_workers
     try:
         splits = dataset.named_splits
-        sources = (split.source for split in splits.values())
+        crop, sources = worst_crop(dataset, 1), (split.source for split in splits.values())
         for store in {source.store for source in sources if isinstance(source, StoredSplit)}:
             problems += inspect_store(store, packed_from)
         if not any(problem.kind == "checksum" for problem in problems):
@@ -89,6 +91,7 @@ def _report(dataset: "Dataset", packed_from: "Dataset | None") -> dict[str, Any]
             }
             for name, split in splits.items()
         },
+        "worst_pooled_crop": crop,
         "errors": errors,
         "warnings": len(problems) - errors,
         "problems": [problem._asdict() for problem in problems],
@@ -96,12 +99,16 @@ def _report(dataset: "Dataset", packed_from: "Dataset | None") -> dict[str, Any]
 
 
 def _as_text(report: dict[str, Any]) -> str:
+    from datamodules.datasets.crops import describe_crop
+
     lines = []
     for name, split in report["splits"].items():
         left_out = "".join(f", left out {n} {why}" for why, n in split["left_out"].items())
         lines.append(
             f"{name}: {split['records']} records{left_out} ({split['layout']}) in {split['source']}"
         )
+    if report["worst_pooled_crop"]:
+        lines.append(describe_crop(report["worst_pooled_crop"]))
     kinds = defaultdict(list)
     for problem in report["problems"]:
         kinds[problem["severity"], problem["kind"]].append(problem["message"])

@@ -108,7 +108,6 @@ def _newest(trainer: Trainer) -> str | None:
     for path in of_slurm:  # or Lightning would pick it up by itself
         with suppress(OSError):
             path.rename(path.with_name(path.name.replace("_", "-") + ".damaged"))
-    log.info(f"There is no checkpoint in {folder} yet, so this run starts from the beginning.")
     return None
 
 

@@ -66,7 +66,21 @@ def make_demo_if_used(config: Any) -> None:
 def open_data(given: str, overrides: Sequence[str]) -> BaseDataModule:
     """`given` is a data config, a training config or the path of data. Overrides are `--data.X`."""
     path = find_config(given)
-    return _build(data_section(path) if path else section_for(given, overrides), overrides)
+    data = _build(data_section(path) if path else section_for(given, overrides), overrides)
+    if _is_overridden(data, "prepare_data") or _is_overridden(data, "setup"):
+        data.prepare_data()  # a subclass may fetch its data there, or name it
+        data.setup("predict")
+    return data
+
+
+def overridden_hooks(data: BaseDataModule) -> list[str]:
+    """Those by which a subclass changes its batches. Only a Trainer runs them."""
+    hooks = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+    return [name for name in (*hooks, "train_dataloader") if _is_overridden(data, name)]
+
+
+def _is_overridden(data: BaseDataModule, name: str) -> bool:
+    return getattr(type(data), name) is not getattr(BaseDataModule, name)
 
 
 def section_for(path: str, overrides: Sequence[str]) -> dict[str, Any]:

@@ -33,6 +33,16 @@ def parser() -> Parser:
         choices=["float32", "float16", "bfloat16"],
         default="float32",
     )
+    parser.option(
+        "caption-variants",
+        "results of prompt_transform to keep for each record",
+        type=positive,
+        metavar="N",
+    )
+    parser.option("pixels-only", "extra images not to encode", nargs="+", metavar="NAME")
+    parser.option(
+        "encoded-only", "extra images whose pixels are not kept", nargs="+", metavar="NAME"
+    )
     parser.option("preview-prompts", "prompts to keep for sampling", nargs="+", metavar="TEXT")
     parser.option(
         "shard-size", "items in a shard (default: about 128 MB)", type=positive, metavar="N"
@@ -49,12 +59,18 @@ def main(args: list[str]) -> None:
     options = parser().parse(args)
     from lightning.fabric import Fabric
 
-    from datamodules.commands.configs import open_data
+    from datamodules.commands.configs import open_data, overridden_hooks
     from datamodules.io.configs import find_config
     from datamodules.pack.encoders import Settings
     from datamodules.pack.packer import pack
 
     data = open_data(options.data, options.overrides)
+    for hook in overridden_hooks(data):
+        raise DataError(
+            f"{type(data).__name__} has its own {hook}, which a pack cannot run, so the store "
+            "would lack what it does. Move that into prompt_transform or image_transform, or pack "
+            "the parent class and put the hook into a subclass of PackedDataModule."
+        )
     settings = Settings(**{field.name: getattr(options, field.name) for field in fields(Settings)})
     strategy = "ddp" if options.devices * options.num_nodes > 1 else "auto"
     try:

@@ -25,7 +25,7 @@ def main(args: list[str]) -> None:
     dataset = open_data(options.data, options.overrides).open_dataset()
     plan = dataset.plan(options.epoch, options.world_size)
     sources: list[dict[str, Any]] = [
-        {"source": split.source.name}
+        {"source": split.source.name, "left_out": dict(+split.source.left_out)}
         | summarize(plan.of_source(number), split.records, split.source.sizes())
         for number, split in dataset.splits.train.items()
     ]
@@ -43,6 +43,8 @@ def main(args: list[str]) -> None:
 
 
 def _as_text(report: dict[str, Any]) -> str:
+    from datamodules.datasets.crops import describe_crop
+
     lines = [
         f"Epoch {report['epoch']} at world size {report['world_size']}: "
         f"{report['steps_per_epoch']:,} steps"
@@ -63,6 +65,9 @@ def _as_text(report: dict[str, Any]) -> str:
             f"{source['steps']:,} steps deliver {source['delivered']:,} samples of "
             f"{source['records']:,} records; the epoch misses {source['missed']:,}."
         )
+        lines += [f"Left out: {count:,} {why}." for why, count in source["left_out"].items()]
+        if source["worst_pooled_crop"]:
+            lines.append(describe_crop(source["worst_pooled_crop"]))
         if source["cropped_share"] is not None:
             lines.append(
                 f"{source['cropped_share']:.1%} of the area is cropped away, and "

@@ -1,7 +1,6 @@
 """Trains any LightningModule on any source, by config. With no arguments, it runs the demo."""
 
 import logging
-import os
 import sys
 import traceback
 import warnings
@@ -36,6 +35,11 @@ log = logging.getLogger(__name__)
 
 
 class TrainCLI(LightningCLI):
+    def init_parser(self, **options: Any) -> LightningArgumentParser:
+        parser = ConfigParser(**options)
+        parser.add_argument("-c", "--config", action="config", help="A YAML config, or its name.")
+        return parser
+
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         # Not Lightning's own --ckpt_path, which lets saved values override the command line.
         text = 'The checkpoint to resume from. "last" is the newest of this run\'s folder, if any.'
@@ -76,29 +80,33 @@ class TrainCLI(LightningCLI):
 
 
 def main(args: list[str]) -> None:
+    cli = make_cli("train", __doc__, args)
+    checkpoint = find_checkpoint(cli.config.ckpt_path, cli.trainer)
+    if cli.config.ckpt_path and not checkpoint:
+        log.info("The run's folder has no checkpoint yet, so this run starts from the beginning.")
+    with explained(checkpoint):
+        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint)
+
+
+def make_cli(command: str, description: str | None, args: list[str]) -> TrainCLI:
     # A resumed run logs into a new version's folder on purpose.
     warnings.filterwarnings("ignore", "The dirpath has changed from")
     warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")  # Lightning's use of torch
     warnings.filterwarnings("ignore", ".*smaller than the logging interval")  # steps span epochs
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_advert)
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # for --model, as with `python -m`
     cli = TrainCLI(
         args=expand(args),
         run=False,
         seed_everything_default=0,
-        parser_class=ConfigParser,
-        parser_kwargs={"prog": "t2i train", "description": __doc__, **PARSER_OPTIONS},
+        parser_kwargs={"prog": f"t2i {command}", "description": description, **PARSER_OPTIONS},
         save_config_kwargs={"overwrite": True},
     )
     write_whole_checkpoints(cli.trainer)
-    checkpoint = find_checkpoint(cli.config.ckpt_path, cli.trainer)
-    with _explained(checkpoint):
-        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint)
+    return cli
 
 
 @contextmanager
-def _explained(checkpoint: str | None) -> Iterator[None]:
+def explained(checkpoint: str | None) -> Iterator[None]:
     """Two errors that mean only that the model does not fit the data, or the checkpoint."""
     try:
         yield

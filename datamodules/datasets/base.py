@@ -27,7 +27,7 @@ from datamodules.load.context import Augmentation
 from datamodules.load.readers import Reader
 from datamodules.plan.batching import Batching
 from datamodules.plan.dealing import Records
-from datamodules.plan.position import Fingerprint
+from datamodules.plan.position import CAPTIONS, Fingerprint
 from datamodules.plan.schedules import Schedule, SingleSchedule
 from datamodules.plan.steps import Plan
 from datamodules.sources.fields import TEXT_EMBEDS, Text
@@ -39,6 +39,7 @@ _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "seed": (Integral, lambda n: True, "a whole number"),
     "null_text_ratio": (Real, lambda share: 0 <= share <= 1, "from 0 to 1"),
     "max_bad_fraction": (Real, lambda share: 0 <= share <= 1, "from 0 to 1"),
+    "max_crop": (Real, lambda share: 0 <= share <= 1, "None, or from 0 to 1"),
     "retry_seconds": (Real, lambda seconds: seconds >= 0, "0 or more"),
     "val_fraction": (Real, lambda share: 0 <= share < 1, "from 0 to below 1"),
 }
@@ -76,7 +77,7 @@ class Options(HasOptions):
     def __post_init__(self) -> None:
         super().__init__()
         for name, (kind, holds, wanted) in _RANGES.items():
-            value, default = getattr(self, name), getattr(type(self), name)
+            value, default = getattr(self, name, None), getattr(type(self), name, None)
             sound = default is None if value is None else isinstance(value, kind) and holds(value)
             require(sound, name, value, wanted)
             if isinstance(value, Integral):  # numpy's would not load with weights_only=True
@@ -97,13 +98,18 @@ class Splits(NamedTuple):
 
     train: dict[int, Split]
     val: dict[int, Split]
+    test: dict[int, Split]
+
+    def all(self) -> list[Split]:
+        return [split for by_source in self for split in by_source.values()]
 
     def for_training(self) -> Split:
         """The training split of data that has one source."""
         if not self.train:
             raise DataError(
-                f"{self.val[0].source.name} is validation data, and there is no training data "
-                "beside it. Add some, or set val_fraction to train on a part of it."
+                f"{self.all()[0].source.name} is {'validation' if self.val else 'test'} data, and "
+                "there is no training data beside it. Add some, or for a feature set or a store, "
+                "set val_fraction to train on a part of it."
             )
         return self.train[0]
 
@@ -112,6 +118,7 @@ class Dataset(ABC):
     """Opened data, under options that do not change."""
 
     is_mix = False
+    evaluates_on_everything = False  # where nothing is held out, rather than on nothing
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -153,7 +160,13 @@ class Dataset(ABC):
 
     def stream(self, world_size: int) -> TrainingStream:
         batching, restart = self.options.batching(world_size), self.options.on_data_change
-        return TrainingStream(self.schedule, batching, self.fingerprint, restart == "restart")
+        return TrainingStream(
+            self.schedule,
+            batching,
+            self.fingerprint,
+            restart == "restart",
+            self.why_captions_may_differ,
+        )
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
@@ -162,9 +175,17 @@ class Dataset(ABC):
 
     def identity(self) -> Fingerprint:
         """What all ranks must agree on."""
-        val = _fingerprint(list(self.splits.val.values()))
-        named = {f"validation {name}": value for name, value in val.items()}
+        named = {
+            f"{title} {name}": value
+            for title, splits in (("validation", self.splits.val), ("test", self.splits.test))
+            for name, value in _fingerprint(list(splits.values())).items()
+        }
         return {**self.fingerprint, "batch": str(self.options.batching(1)), **named}
+
+    @property
+    def why_captions_may_differ(self) -> str:
+        """Between ranks or runs, if there is a likelier cause than a changed file."""
+        return ""
 
     def check_stride(self, stride: int, model: str) -> None:
         for split in self.named_splits.values():
@@ -221,18 +242,19 @@ class Dataset(ABC):
     def _storage(self) -> Storage:
         return Storage(self.options.retry_seconds)
 
-    def _split(
-        self, reader: Reader, records: Records, hflip: float = 0.0, random_crop: bool = False
-    ) -> Split:
+    def _split(self, reader: Reader, records: Records, **chances: Any) -> Split:
+        """`chances` are fields of Augmentation."""
         options = self.options
-        augmentation = Augmentation(options.seed, options.null_text_ratio, hflip, random_crop)
+        augmentation = Augmentation(options.seed, options.null_text_ratio, **chances)
         return Split(reader, records, augmentation, options.max_bad_fraction)
 
-    def _selected(self, train: Split | None, val: Split | None) -> Splits:
+    def _selected(
+        self, train: Split | None, val: Split | None = None, test: Split | None = None
+    ) -> Splits:
         """One source's splits, after `exclude` and `val_fraction`."""
         exclude = self.options.exclude
         listed = self._path(exclude) if isinstance(exclude, str | Path) else exclude
-        splits = select(train, val, listed, self.options.val_fraction)
+        splits = select(train, val, test, listed, self.options.val_fraction)
         return Splits(*({0: split} if split else {} for split in splits))
 
 
@@ -260,6 +282,10 @@ def _fingerprint(splits: Sequence[Split]) -> dict[str, str]:
             digest(records.bucket_ids(records.indices).tobytes()),
         )
 
-    names = ("records", "files and captions", "buckets", "bucket of each record")
+    names = ("records", CAPTIONS, "buckets", "bucket of each record")
     rows = list(map(entries, splits))
-    return {name: " + ".join(row[n] for row in rows) for n, name in enumerate(names)}
+    found = {name: " + ".join(row[n] for row in rows) for n, name in enumerate(names)}
+    limits = [getattr(split.records, "max_crop", None) for split in splits]
+    if any(limit is not None for limit in limits):
+        found["max_crop"] = " + ".join(map(str, limits))
+    return found

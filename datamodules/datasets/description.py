@@ -13,7 +13,9 @@ def describe(dataset: Dataset) -> str:
         shown = [f"{height}x{width}" for height, width in sizes]
         shown = shown if len(shown) <= 4 else [shown[0], "...", shown[-1]]
         lines.append(f"buckets: {len(sizes)} ({', '.join(shown)})")
-    keys = [*first.source.fields.batch_arrays, *["prompts"] * first.source.fields.has_prompts]
+    fields = first.source.fields
+    keys = [*fields.batch_arrays, *["prompts"] * fields.has_prompts]
+    keys += [column.key for column in fields.columns if not column.dtype]
     lines.append(f"batches: {batches} on each rank, made from {', '.join(keys)}")
     return "\n".join(f"  {line}" for line in lines)
 

@@ -1,59 +1,62 @@
 """Images that are decoded as they are needed: with text, or in preference pairs."""
 
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from datamodules.datasets.base import Dataset, Options, Splits
+from datamodules.datasets.base import Dataset, Splits
 from datamodules.datasets.options import with_options
 from datamodules.datasets.split import Split, all_records
-from datamodules.errors import require
-from datamodules.io.limits import Limits
+from datamodules.datasets.text import TableDataset, TableOptions
+from datamodules.errors import DataError, require
 from datamodules.load.decode import WHITE
 from datamodules.load.images import ImageReader
+from datamodules.load.transforms import ImageTransform, load_transform
 from datamodules.plan.batching import Batching
 from datamodules.plan.buckets import Buckets, BucketSpec
 from datamodules.sources.discover import open_images
-from datamodules.sources.images import ImageSource
-from datamodules.sources.layouts.columns import chosen_columns
-from datamodules.sources.records import ReadOptions
-from t2i_tokenizers.prompts import PromptTokenizer
+from datamodules.sources.filters import parse_filters
+from datamodules.sources.images import SIDES, ImageSource
+from datamodules.sources.wanted import parse_extra_images, parse_prompt_columns
 
 
 @with_options
-class ImageOptions(Options):
+class ImageOptions(TableOptions):
     """Images with captions or class names, in aspect-ratio buckets.
 
     Args:
-        train: A file, folder, glob, map-style data set, or a list of those.
+        train: A file, folder, glob, map-style data set or DataFrame, or a list of those.
         val: The same, for validation.
+        test: The same, for `trainer.test`.
         image_root: Where relative paths start. By default, at the manifest.
-        columns: Unusual column names, such as {"prompt": "alt_text"}.
         buckets: A preset's name, one square size, a list of (height, width), a dict of base,
             count, min_ratio, max_ratio and multiple, or a list of such sets.
         pixels_per_batch: Replaces batch_size: each bucket's batch is as many images as fit.
+        max_crop: The largest share of its area that pooling may cost an image.
         crop: Where training crops. Validation takes the centre.
         hflip: The probability of a flip in training.
         background: The colour behind transparent pixels.
-        tokenizer: A hub name, a folder, "byt5", a transformers tokenizer or a PromptTokenizer.
-        max_length: Tokens in a prompt. By default 77, or the PromptTokenizer's own.
-        limits: Ceilings to change, such as pixels or image_bytes.
+        extra_images: Conditions and masks, as {name: column}, or {name: a dict with "column" or
+            "pattern", and "kind"}.
+        prompt_columns: Caption columns to choose among, as {column: weight}.
+        image_transform: A function (images, context) -> images, or its path, for after the crop.
     """
 
-    train: Any
+    train: Any = None
     val: Any = None
     _: KW_ONLY
+    test: Any = None
     image_root: str | Path | None = None
-    columns: dict[str, str] | None = None
     buckets: BucketSpec = "mar_256"
     pixels_per_batch: int | None = None
+    max_crop: float | None = None
     crop: Literal["center", "random"] = "center"
     hflip: float = 0.0
     background: tuple[int, int, int] = WHITE
-    tokenizer: Any = None
-    max_length: int | None = None
-    limits: dict[str, int] | None = None
+    extra_images: dict[str, Any] | None = None
+    prompt_columns: dict[str, float] | None = None
+    image_transform: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,11 +64,9 @@ class ImageOptions(Options):
         require(0 <= self.hflip <= 1, "hflip", self.hflip, "a probability, from 0 to 1")
         is_colour = len(self.background) == 3 and all(c in range(256) for c in self.background)
         require(is_colour, "background", self.background, "(red, green, blue), each 0 to 255")
-        if isinstance(self.tokenizer, PromptTokenizer):
-            own = self.tokenizer.max_length
-            wanted = f"left out, or the PromptTokenizer's own {own}"
-            require(self.max_length in (None, own), "max_length", self.max_length, wanted)
         Buckets.parse(self.buckets)
+        parse_extra_images(self.extra_images)
+        parse_prompt_columns(self.prompt_columns)
 
     def open_dataset(self) -> Dataset:
         return ImageDataset(self)
@@ -79,33 +80,44 @@ class PairOptions(ImageOptions):
     """Preference pairs. Winner and loser share the winner's bucket, the crop and the flip."""
 
 
-class ImageDataset(Dataset):
+class ImageDataset(TableDataset):
     options: ImageOptions
 
-    @cached_property
-    def prompt_tokenizer(self) -> PromptTokenizer | None:
-        tokenizer, length = self.options.tokenizer, self.options.max_length
-        if tokenizer is None or isinstance(tokenizer, PromptTokenizer):
-            return tokenizer
-        return PromptTokenizer(tokenizer, 77 if length is None else length)
-
     def open_source(self, split: str) -> ImageSource:
-        """Indexes the value of `train` or of `val`."""
-        options, pairs = self.options, isinstance(self.options, PairOptions)
-        columns, limits = chosen_columns(options.columns), Limits.parse(options.limits)
-        reading = ReadOptions(pairs, split, columns, limits, self._storage)
+        """Indexes the value of `train`, `val` or `test`."""
+        options, reading = self.options, self._read_options(split, own_columns=SIDES)
+        wanted = replace(
+            reading.wanted,
+            images=parse_extra_images(options.extra_images),
+            prompts=parse_prompt_columns(options.prompt_columns),
+        )
+        reading = replace(reading, pairs=isinstance(options, PairOptions), wanted=wanted)
         return open_images(getattr(options, split), options.image_root, reading)
 
     def open_splits(self) -> Splits:
-        train = self.open_source("train")
-        if self.options.val is None:
-            return self._selected(self._bucketed(train), None)
-        val = self.open_source("val")
-        val.label_like(train)
-        return self._selected(self._bucketed(train), self._bucketed(val))
+        given = [name for name in Splits._fields if getattr(self.options, name) is not None]
+        if not given:
+            raise DataError("There is no data. Give train, val or test.")
+        sources = {name: self.open_source(name) for name in given}
+        for source in sources.values():
+            source.label_like(sources[given[0]])
+            source.apply(parse_filters(self.options.filters))
+        splits = (
+            self._bucketed(sources[name]) if name in given else None for name in Splits._fields
+        )
+        return self._with_columns(self._selected(*splits))
+
+    @cached_property
+    def _image_transform(self) -> ImageTransform | None:
+        return load_transform(self.options.image_transform, "image_transform")
 
     def _bucketed(self, source: ImageSource) -> Split:
         options = self.options
-        reader = ImageReader(source, options.background, self.prompt_tokenizer)
-        records = all_records(source, Buckets.parse(options.buckets))
-        return self._split(reader, records, options.hflip, options.crop == "random")
+        return self._split(
+            ImageReader(source, self.prompt_tokenizer, options.background),
+            all_records(source, Buckets.parse(options.buckets), options.max_crop),
+            hflip=options.hflip,
+            random_crop=options.crop == "random",
+            prompt_transform=self._prompt_transform,
+            image_transform=self._image_transform,
+        )

@@ -16,7 +16,7 @@ from datamodules.errors import DataError, require
 from datamodules.plan.mixing import MixedSchedule
 from datamodules.plan.position import Fingerprint
 from datamodules.plan.schedules import Schedule
-from datamodules.sources.fields import MOMENTS, TEXT_EMBEDS
+from datamodules.sources.fields import MOMENTS, TEXT_EMBEDS, ColumnField
 
 _PASSED_ON = (
     "seed",
@@ -89,6 +89,8 @@ class MixDataset(Dataset):
     vocab_size = _from_sources("vocab_size")
     empty_context = _from_sources("empty_context")
     previews = _from_sources("previews")
+    why_captions_may_differ = _from_sources("why_captions_may_differ")
+    evaluates_on_everything = _from_sources("evaluates_on_everything")
 
     @cached_property
     def sources(self) -> list[Dataset]:
@@ -98,6 +100,7 @@ class MixDataset(Dataset):
 
     @property
     def schedule(self) -> Schedule:
+        self.splits.for_training()
         records = [split.records for split in self.splits.train.values()]
         return MixedSchedule(records, self.options.seed, self.options.weights)
 
@@ -108,13 +111,15 @@ class MixDataset(Dataset):
         return {**super().fingerprint, "weights": " + ".join(map(str, shares))}
 
     def open_splits(self) -> Splits:
-        splits = Splits({}, {})
+        splits = Splits({}, {}, {})
         for number, source in enumerate(self.sources):
-            own = source.splits = source.open_splits()
-            splits.train[number] = own.for_training()
-            if own.val:
-                splits.val[number] = own.val[0]
-        _check_agreement(list(splits.train.values()))
+            source.splits = source.open_splits()
+            for together, own in zip(splits, source.splits, strict=True):
+                if own:
+                    together[number] = own[0]
+        if splits.train:  # then all must have some
+            splits.train.update(enumerate(source.splits.for_training() for source in self.sources))
+        _check_agreement([source.first_split for source in self.sources])
         return splits
 
 
@@ -145,7 +150,12 @@ def _keys(split: Split) -> set[str]:
     batch, _ = split.load(split.alone(split.records.indices[0]), 0, training=True)
     images = (image for image in split.source.fields.images if image.has(MOMENTS))
     axes = {TEXT_EMBEDS.name: -1} | {"latents" + image.suffix: 1 for image in images}
+    kinds = {column.key: column for column in split.source.fields.columns}
     return {
-        f"{key} ({value.shape[axes[key]]} wide)" if key in axes else key
+        f"{key} ({value.shape[axes[key]]} wide)" if key in axes else key + _type_of(kinds.get(key))
         for key, value in batch.items()
     }
+
+
+def _type_of(column: ColumnField | None) -> str:
+    return "" if column is None else f" ({column.kind}{list(column.shape) or ''})"

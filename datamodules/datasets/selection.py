@@ -26,10 +26,11 @@ def worth_opening(train: T | None, val: T | None, val_fraction: float) -> tuple[
 def select(
     train: Split | None,
     val: Split | None,
+    test: Split | None,
     exclude: DataPath | Sequence[str | Path] | None,
     val_fraction: float,
-) -> tuple[Split | None, Split | None]:
-    splits = [split for split in (train, val) if split]
+) -> tuple[Split | None, Split | None, Split | None]:
+    splits = [split for split in (train, val, test) if split]
     for source in (split.source for split in splits):
         reasons = ", ".join(f"{count} {why}" for why, count in source.left_out.items() if count)
         if reasons:
@@ -41,10 +42,11 @@ def select(
             splits[n] = split.only(split.records.indices[~mask[split.records.indices]])
             if not splits[n].records:
                 raise DataError(f"exclude leaves nothing of {split.source.name}. Shorten it.")
-        train, val = train and splits[0], val and splits[-1]
+        train, val, test = (splits.pop(0) if given else None for given in (train, val, test))
     if val_fraction and train and not val:
         kept, held = hold_out(train.records.indices, train.source.groups(), val_fraction)
-        return train.only(kept), train.only(held)
+        return train.only(kept), train.only(held), test
     if val_fraction:
-        notice("val_fraction is not used, since validation data is given.")
-    return train, val
+        cause = "validation data is given" if val else "there is no training data"
+        notice(f"val_fraction is not used, since {cause}.")
+    return train, val, test

@@ -15,6 +15,7 @@ from datamodules.load.sample import Sample, make_sample
 from datamodules.plan.buckets import Buckets
 from datamodules.plan.dealing import BucketedRecords, Records
 from datamodules.plan.draws import bits, key_of
+from datamodules.plan.short_steps import CropLimitedRecords
 from datamodules.plan.steps import PADDING, Step
 from datamodules.sources.source import Source
 
@@ -111,11 +112,24 @@ class Split:
             yield from drawn[np.argsort(in_step, kind="stable")].tolist()
 
 
-def all_records(source: Source, buckets: Buckets | None = None) -> Records:
+def all_records(
+    source: Source, buckets: Buckets | None = None, max_crop: float | None = None
+) -> Records:
     """With one bucket there is no choice to make, and no size is read."""
     sizes = source.sizes() if buckets and len(buckets.sizes) > 1 else None
     indices = np.arange(len(source), dtype=np.int32)[source.usable()]
     if buckets is None:
         return Records(indices)
     bucket_of = np.zeros(len(source), np.uint16) if sizes is None else buckets.assign(sizes)
-    return BucketedRecords(indices, buckets, bucket_of)
+    return limited(BucketedRecords(indices, buckets, bucket_of), source, max_crop)
+
+
+def limited(records: BucketedRecords, source: Source, max_crop: float | None) -> BucketedRecords:
+    if max_crop is None:
+        return records
+    sizes = source.sizes() if len(records.sizes) > 1 else None
+    return CropLimitedRecords(
+        **vars(records),
+        max_crop=float(max_crop),
+        image_sizes=np.zeros((len(source), 2), np.int8) if sizes is None else sizes,
+    )

@@ -6,32 +6,36 @@ from pathlib import Path
 
 import torch
 
-from datamodules.datasets.base import Dataset, Options, Splits, embeddings_of
+from datamodules.datasets.base import Dataset, Splits, embeddings_of
 from datamodules.datasets.options import with_options
 from datamodules.datasets.selection import worth_opening
-from datamodules.datasets.split import Split
+from datamodules.datasets.split import Split, limited
+from datamodules.datasets.text import PromptDataset, PromptOptions
 from datamodules.errors import DataError, require
 from datamodules.load.geometry import View
 from datamodules.load.store import StoreReader
 from datamodules.plan.batching import Batching
 from datamodules.plan.dealing import BucketedRecords, Records
-from datamodules.sources.fields import MOMENTS, Text
+from datamodules.sources.fields import INPUT_IDS, MOMENTS, TEXT_EMBEDS, Text
 from datamodules.store.reader import Store, StoredSplit
+from t2i_tokenizers.prompts import PromptTokenizer
 
 
 @with_options
-class StoreOptions(Options):
+class StoreOptions(PromptOptions):
     """Latents, tokens, embeddings or pixels from `t2i pack`, memory-mapped.
 
     Args:
         root: The store's folder.
         pixels_per_batch: Replaces batch_size: each bucket's batch is as many images as fit.
+        max_crop: The largest share of its area that pooling may cost an image.
         hflip: The probability of taking the flipped copy. By default, that of the packed source.
     """
 
     root: str | Path
     _: KW_ONLY
     pixels_per_batch: int | None = None
+    max_crop: float | None = None
     hflip: float | None = None
 
     def open_dataset(self) -> Dataset:
@@ -41,7 +45,7 @@ class StoreOptions(Options):
         return Batching(self.batch_size, world_size, self.pixels_per_batch)
 
 
-class StoreDataset(Dataset):
+class StoreDataset(PromptDataset):
     options: StoreOptions
 
     @cached_property
@@ -90,13 +94,37 @@ class StoreDataset(Dataset):
                 "the feature set and pack it again, or set null_text_ratio=0."
             )
 
-        def split(name: str) -> Split:
-            source = StoredSplit(store, name)
-            records = Records(source.records)
-            if store.buckets:
-                records = BucketedRecords(source.records, store.buckets, source.bucket_of, True)
-            return self._split(StoreReader(source), records, hflip)
+        train, val, test = (name if name in store.info.splits else None for name in Splits._fields)
+        train, val = worth_opening(train, val, options.val_fraction)
+        names = (train, val, test)
+        return self._selected(*(self._stored(name, hflip) if name else None for name in names))
 
-        found = [name if name in store.info.splits else None for name in ("train", "val")]
-        train, val = worth_opening(found[0], found[1], options.val_fraction)
-        return self._selected(split(train) if train else None, split(val) if val else None)
+    def _stored(self, name: str, hflip: float) -> Split:
+        source, options = StoredSplit(self.store, name), self.options
+        records = Records(source.records)
+        if buckets := self.store.buckets:
+            records = BucketedRecords(source.records, buckets, source.bucket_of, fixed_grids=True)
+            records = limited(records, source, options.max_crop)
+        if self._prompt_transform and TEXT_EMBEDS in source.fields.text_arrays:
+            raise DataError(
+                f"{self.store.root} holds text embeddings, which prompt_transform cannot change. "
+                "Give it to the data that you pack, with --caption-variants N, or pack no text."
+            )
+        if (self._prompt_transform or options.tokenizer) and not source.fields.has_prompts:
+            raise DataError(f"{self.store.root} holds no prompts to transform or to tokenize.")
+        reader = StoreReader(source, self.prompt_tokenizer)
+        return self._split(reader, records, hflip=hflip, prompt_transform=self._prompt_transform)
+
+    @cached_property
+    def prompt_tokenizer(self) -> PromptTokenizer | None:
+        """Stored ids are of the stored prompts, so a transform needs their tokenizer again."""
+        ids = self.store.text(0).arrays.get(INPUT_IDS.name)
+        if self.options.tokenizer is not None or not self._prompt_transform or ids is None:
+            return super().prompt_tokenizer
+        name = self.store.info.recipe.get("source", {}).get("arguments", {}).get("tokenizer")
+        if not isinstance(name, str):
+            raise DataError(
+                f"{self.store.root} holds token ids, which prompt_transform would make untrue. "
+                "Give the store the tokenizer that made them: tokenizer=..."
+            )
+        return PromptTokenizer(name, len(ids))

@@ -8,6 +8,7 @@ from datamodules.errors import DataError
 from datamodules.io.notices import notice, warn
 from datamodules.plan.batching import Batching
 from datamodules.plan.position import (
+    CAPTIONS,
     EpochPart,
     Fingerprint,
     Position,
@@ -26,6 +27,7 @@ class TrainingStream:
     batching: Batching
     fingerprint: Fingerprint
     restart_on_change: bool
+    why_captions_may_differ: str
 
     @property
     def steps_per_epoch(self) -> int:
@@ -51,6 +53,8 @@ class TrainingStream:
             if self.restart_on_change:
                 warn(f"{changed}, so the data starts afresh.")
                 return None
+            if self.why_captions_may_differ and CAPTIONS in found:
+                found += f"\n{self.why_captions_may_differ}"
             raise DataError(
                 f'{changed}:\n{found}\nUndo that, or pass on_data_change="restart" '
                 "(--data.on_data_change restart) to keep the weights and start the data afresh. "

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import tarfile
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import ImageColor
 
 from datamodules.demo.shapes import COLOURS, Scene
 
@@ -40,13 +42,13 @@ def write_images(root: Path, drawn: list[Scene]) -> None:
 
 
 def write_pairs(root: Path, drawn: list[Scene]) -> None:
-    """The loser has the wrong colour."""
+    """The loser has the wrong colour, and the margin says how wrong."""
     rows = []
     for n, scene in enumerate(drawn):
         write(root / f"losers/{n}.jpg", jpeg(_loser(scene, n)))
-        rows.append(
-            {"img_path_win": f"images/{n}.jpg", "img_path_lose": f"losers/{n}.jpg", **_row(scene)}
-        )
+        paths = {"img_path_win": f"images/{n}.jpg", "img_path_lose": f"losers/{n}.jpg"}
+        colours = (ImageColor.getrgb(COLOURS[own.colour]) for own in (scene, _loser(scene, n)))
+        rows.append(paths | _row(scene) | {"margin": round(math.dist(*colours) / 255, 3)})
     write_lines(root / "pairs.jsonl", rows)
 
 

@@ -14,8 +14,15 @@ from datamodules.io.storage import DataPath, TooLarge
 
 _BLOCK_BYTES = 1 << 21
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
-# Numbers stay text, as in CSV, so that the caption 1.50 is not turned into 1.5.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
+
+
+class JSONNumber(str):
+    """A number as it was written, so that the caption 1.50 is not turned into 1.5."""
+
+
+_JSON = json.JSONDecoder(
+    parse_int=JSONNumber, parse_float=JSONNumber, parse_constant=JSONNumber, strict=False
+)
 
 
 def head(path: DataPath) -> str:

@@ -9,7 +9,7 @@ from datamodules.errors import DataError
 
 
 class Batch(TypedDict, total=False):
-    """A plain dict. A key that does not apply is absent."""
+    """A plain dict. A key that does not apply is absent. Extra images and columns add their own."""
 
     # (B,3,H,W): uint8 from the loader, float in [-1, 1] when a Trainer's step sees it
     images: Tensor
@@ -40,6 +40,8 @@ class Batch(TypedDict, total=False):
     input_ids: Tensor  # int64 (B,L)
     attention_mask: Tensor  # int64 (B,L)
     text_embeds: Tensor  # (B,L,D)
+    pooled_embeds: Tensor  # (B,D)
+    text_mask: Tensor  # int64 (B,L), where the denoiser takes a mask
     text_dropped: Tensor  # bool (B,): every text key holds the empty prompt
     captions: list[list[str]]  # outside training: all the captions of each record
     labels: Tensor  # int64 (B,)
@@ -47,6 +49,16 @@ class Batch(TypedDict, total=False):
     indices: Tensor  # int64 (B,): the record delivered, by its position in the source
     source: Tensor  # int64 (B,): in a mix, the source's position in `sources`
     valid: Tensor  # bool (B,), outside training: False for padding and unreadable records
+
+
+def is_batch_key(name: str) -> bool:
+    """Whether it is one, or could be one for some image."""
+    of_images = ("images_", "latents_", "latent_moments_", "image_tokens_")
+    return name in Batch.__annotations__ or name.startswith(of_images)
+
+
+def is_mask(images: Tensor) -> bool:
+    return images.shape[-3:-2] == (1,)
 
 
 def image_suffixes(batch: Mapping[str, object], name: str = "images") -> list[str]:

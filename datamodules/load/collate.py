@@ -10,7 +10,8 @@ from datamodules.load.context import BatchContext
 from datamodules.load.latents import sample_latents
 from datamodules.load.readers import Reader
 from datamodules.load.sample import Sample
-from datamodules.sources.fields import MOMENTS, ArrayField
+from datamodules.load.transforms import TransformError
+from datamodules.sources.fields import DECODED, MOMENTS, ArrayField
 from datamodules.store.shards import BFLOAT16, widen_into
 
 
@@ -40,6 +41,7 @@ class Collator:
         self._lists: dict[str, list[Any]] = {"text_dropped": []}
         if fields.has_prompts:
             self._lists |= {"prompts": []} if context.training else {"prompts": [], "captions": []}
+        self._lists |= {column.key: [] for column in fields.columns if not column.dtype}
         self._waiting: list[Sample] = []
         self._copied = 0
 
@@ -51,21 +53,44 @@ class Collator:
     def _copy_waiting(self) -> None:
         samples, first = self._waiting, self._copied
         self._waiting, self._copied = [], first + len(samples)
+        added = self._added_images(samples[0])
         if first == 0:
-            for key, array in self._fields.batch_arrays.items():
+            for key, array in (
+                self._fields.batch_arrays | dict.fromkeys(added, DECODED[0])
+            ).items():
                 self._tensors[key] = self._allocate(array, np.shape(samples[0][key]))
                 self._arrays[key] = self._tensors[key].numpy()
+        if self._context.augmentation.image_transform:
+            self._check_like_the_first(samples[0], added)
         # Images last, so that their moments are still in the processor's cache for `finish`.
         for key, out in reversed(self._arrays.items()):
             copy_rows(out[first : self._copied], [sample[key] for sample in samples])
         for key, values in self._lists.items():
             values += [sample[key] for sample in samples]
 
+    def _added_images(self, sample: Sample) -> list[str]:
+        """By an image_transform."""
+        if not self._context.augmentation.image_transform:
+            return []
+        return sorted(
+            k for k in sample.keys() - self._fields.batch_arrays if k.startswith("images")
+        )
+
+    def _check_like_the_first(self, sample: Sample, added: list[str]) -> None:
+        first = {
+            k: out.shape[1] for k, out in self._arrays.items() if k not in self._fields.batch_arrays
+        }
+        if (own := {key: len(sample[key]) for key in added}) != first:
+            raise TransformError(
+                "image_transform must add the same keys, with the same channels, to every record. "
+                f"It added {first} to one, and {own} to another."
+            )
+
     def finish(self, indices: np.ndarray) -> dict[str, Any]:
         """The batch, with the keys that are cheaper to make for all rows at once."""
         batch: dict[str, Any] = self._tensors | self._lists
         batch["text_dropped"] = torch.from_numpy(np.array(batch["text_dropped"]))
-        if self._reader.tokenizer is not None:
+        if self._reader.tokenizer is not None:  # in place of any ids that are stored
             batch["input_ids"], batch["attention_mask"] = self._reader.tokenizer(batch["prompts"])
         for image in self._fields.images:
             if image.has(MOMENTS):

@@ -1,7 +1,8 @@
 """The random choices for the records of one batch.
 
 Each is a hash of the seed, the epoch, its purpose and the record. Checkpoints depend on the names
-of the purposes: "top", "left", "flip", "caption", "drop", "noise" and "stand-in".
+of the purposes: "top", "left", "flip", "caption", "drop", "noise", "stand-in",
+"prompt_transform" and "image_transform".
 """
 
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from datamodules.load.geometry import View
+from datamodules.load.transforms import ImageTransform, PromptTransform
 from datamodules.plan.buckets import Size
 from datamodules.plan.draws import key_of, uniform
 
@@ -22,6 +24,12 @@ class Augmentation:
     null_text_ratio: float = 0.0
     hflip: float = 0.0
     random_crop: bool = False
+    prompt_transform: PromptTransform | None = None  # these two run outside training too
+    image_transform: ImageTransform | None = None
+
+    @property
+    def has_transforms(self) -> bool:
+        return bool(self.prompt_transform or self.image_transform)
 
 
 class Choices(NamedTuple):

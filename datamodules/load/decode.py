@@ -31,8 +31,7 @@ _TURNS = {
 def decode(picture: Picture, limits: Limits, background: Colour = WHITE) -> np.ndarray:
     """uint8 (H,W,3). Of an animation, the first frame."""
     image = open_image(picture, limits)
-    turn = _TURNS.get(orientation(image))
-    pixels = None
+    turn, pixels = orientation(image), None
     if isinstance(picture, bytes) and image.format in ("JPEG", "MPO"):
         pixels = _fast_jpeg(picture, cmyk=image.mode == "CMYK")
     if pixels is None:
@@ -40,9 +39,28 @@ def decode(picture: Picture, limits: Limits, background: Colour = WHITE) -> np.n
             pixels = np.array(_to_rgb(image, background))
         except DAMAGE as error:
             raise damaged(gist(error)) from error
-    if turn is None:
+    return _upright(pixels, turn)
+
+
+def decode_mask(picture: Picture, limits: Limits) -> np.ndarray:
+    """uint8 (H,W,1): the brightness, on black. If the only drawing is in the alpha, it is that."""
+    image = open_image(picture, limits)
+    if image.has_transparency_data:
+        turn = orientation(image)
+        try:
+            grey, alpha = np.array(image.convert("RGBA").convert("LA")).transpose(2, 0, 1)
+        except DAMAGE as error:
+            raise damaged(gist(error)) from error
+        if grey.min() == grey.max() and alpha.min() < 255:
+            return _upright(np.ascontiguousarray(alpha)[..., None], turn)
+    mask = np.array(Image.fromarray(decode(picture, limits, (0, 0, 0))).convert("L"))[..., None]
+    return mask * np.uint8(255) if mask.max() == 1 else mask  # saved as the labels 0 and 1
+
+
+def _upright(pixels: np.ndarray, turn: int) -> np.ndarray:
+    if turn not in _TURNS:
         return pixels
-    swap, down, across = turn
+    swap, down, across = _TURNS[turn]
     return np.ascontiguousarray((pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across])
 
 

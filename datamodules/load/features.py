@@ -1,6 +1,7 @@
 """Records of a feature set, read from its .npy files."""
 
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -37,7 +38,8 @@ class FeatureReader(Reader):
 
 
 class FeatureRecord:
-    label = -1
+    label, caption_weights = -1, None
+    columns: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, source: FeatureSource, index: int, picture_size: Size) -> None:
         self._source, self._index, self._picture_size = source, index, picture_size

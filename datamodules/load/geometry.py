@@ -1,6 +1,7 @@
 """Scales an image to cover its bucket, and crops it. Nothing is ever stretched."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +19,20 @@ class View(NamedTuple):
     flip: bool = False
 
 
-def cover(pixels: np.ndarray, size: Size, view: View) -> tuple[np.ndarray, tuple[int, int]]:
-    """The (H,W,3) crop, and its (top, left) in the resized and flipped image."""
-    (height, width), (want_height, want_width) = pixels.shape[:2], size
+def have_one_shape(one: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether two sizes have one aspect ratio, but for the rounding of a side."""
+    return abs(one[0] * other[1] - one[1] * other[0]) <= max(sum(one), sum(other))
+
+
+def cover(
+    pixels: np.ndarray, size: Size, view: View, like: Size | None = None
+) -> tuple[np.ndarray, tuple[int, int]]:
+    """The (H,W,C) crop, and its (top, left) in the resized and flipped image.
+
+    If the image has the shape of `like`, it gets exactly the crop that one of that size gets.
+    """
+    own, (want_height, want_width) = pixels.shape[:2], size
+    height, width = like if like and all(like) and have_one_shape(own, like) else own
     # Rounded as LongCat-Image rounds, so that the pixels are the ones that it trains on.
     if height / width >= want_height / want_width:
         resized = (max(want_height, math.ceil(height * (want_width / width))), want_width)
@@ -33,10 +45,11 @@ def cover(pixels: np.ndarray, size: Size, view: View) -> tuple[np.ndarray, tuple
         top, left = (int(at * (room + 1)) for at, room in zip(view.place, spare, strict=True))
 
     if math.prod(resized) > 8 * math.prod(size):  # a long strip: all of it could take gigabytes
-        down, across = height / resized[0], width / resized[1]
+        down, across = own[0] / resized[0], own[1] / resized[1]
         right, bottom = (left + want_width) * across, (top + want_height) * down
-        box = (left * across, top * down, min(width, right), min(height, bottom))
-        crop = np.array(Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BICUBIC, box))
+        box = (left * across, top * down, min(own[1], right), min(own[0], bottom))
+        strip = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        crop = np.atleast_3d(np.array(strip.resize(size[::-1], Image.Resampling.BICUBIC, box)))
     else:
         crop = _resize(pixels, resized)[top : top + want_height, left : left + want_width]
     if view.flip:
@@ -56,6 +69,6 @@ def _resize(pixels: np.ndarray, size: Size) -> np.ndarray:
 def _mirror(pixels: np.ndarray) -> np.ndarray:
     """numpy would copy a mirrored view three bytes at a time; this copies a channel at a time."""
     mirrored = np.empty(pixels.shape, np.uint8)
-    for channel in range(3):
+    for channel in range(pixels.shape[2]):
         mirrored[..., channel] = pixels[:, ::-1, channel]
     return mirrored

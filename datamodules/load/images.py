@@ -5,60 +5,65 @@ from dataclasses import dataclass
 import numpy as np
 
 from datamodules.errors import BadRecord
-from datamodules.load.decode import WHITE, Colour, decode
+from datamodules.load.decode import WHITE, Colour, decode, decode_mask
 from datamodules.load.geometry import View, cover
-from datamodules.load.readers import ImageOrigin, Reader
+from datamodules.load.prompts import PromptReader, PromptRecord
+from datamodules.load.readers import ImageOrigin
 from datamodules.plan.buckets import Size
-from datamodules.sources.fields import PIXELS, Text
+from datamodules.sources.fields import PIXELS
 from datamodules.sources.headers import Picture, size_if_readable
 from datamodules.sources.images import ImageSource
-from t2i_tokenizers.prompts import PromptTokenizer
 
 
 @dataclass(frozen=True)
-class ImageReader(Reader):
+class ImageReader(PromptReader):
     source: ImageSource
     background: Colour = WHITE
-    tokenizer: PromptTokenizer | None = None
 
     def record(self, index: int) -> "ImageRecord":
         return ImageRecord(self.source, index, self.background)
 
-    def empty_text(self) -> Text:
-        return Text("")
-
     def conventions(self) -> dict[str, object]:
-        known: dict[str, object] = {"class folders": self.source.classes}
-        if self.tokenizer is not None:
-            known["tokenizer"] = self.tokenizer.tokenizer.get_vocab()
-        return known
+        return {"class folders": self.source.classes, **super().conventions()}
 
 
-class ImageRecord:
+class ImageRecord(PromptRecord):
+    _source: ImageSource
+
     def __init__(self, source: ImageSource, index: int, background: Colour) -> None:
-        self._source, self._index, self._background = source, index, background
-        self._captions = source.captions(index)
-        self.caption_count, self.label = len(self._captions), source.label(index)
+        super().__init__(source, index)
+        self._background, self.label = background, source.label(index)
+        self._first_size: Size | None = None
 
     def image(self, slot: int, size: Size | None, view: View) -> dict[str, np.ndarray]:
         assert size is not None
-        picture = self._picture(slot)
+        picture, limits = self._picture(slot), self._source.limits
         try:
-            pixels = decode(picture, self._source.limits, self._background)
+            if self._source.fields.images[slot].is_mask:
+                pixels = decode_mask(picture, limits)
+            else:
+                pixels = decode(picture, limits, self._background)
         except BadRecord as error:
             raise self._named(error, slot) from error
-        return fitted(pixels, size, view)
-
-    def text(self, number: int) -> Text:
-        return Text(self._captions[number])
+        if slot == 0:
+            self._first_size = (pixels.shape[0], pixels.shape[1])
+        return fitted(pixels, size, view, self._aligned_with(slot))
 
     def image_origin(self, slot: int, size: Size | None) -> ImageOrigin:
         content = self._picture(slot)
         own_size = size_if_readable(content, self._source.limits)
         if not isinstance(content, bytes):  # it has no file, so it is known by its pixels
             content = self.image(slot, size, View())[PIXELS.name].transpose(1, 2, 0)  # type: ignore[assignment]
-        inputs = [content, own_size, size, tuple(self._background)]
+        inputs: list[object] = [content, own_size, size, tuple(self._background)]
+        if first_size := self._aligned_with(slot):
+            inputs += [first_size, self._source.fields.images[slot].is_mask]
         return ImageOrigin({PIXELS.name: inputs}, own_size)
+
+    def _aligned_with(self, slot: int) -> Size | None:
+        """For a condition or a mask, the size of the image that it belongs to."""
+        if not self._source.fields.images[slot].is_aligned:
+            return None
+        return self._first_size or size_if_readable(self._picture(0), self._source.limits)
 
     def _picture(self, slot: int) -> Picture:
         try:
@@ -70,11 +75,23 @@ class ImageRecord:
         return error.at(self._source.describe(self._index, slot), slot)
 
 
-def fitted(pixels: np.ndarray, size: Size, view: View) -> dict[str, np.ndarray]:
+def fitted(
+    pixels: np.ndarray, size: Size, view: View, like: Size | None = None
+) -> dict[str, np.ndarray]:
     """A decoded image's arrays, at the size of a bucket."""
-    crop, offsets = cover(pixels, size, view)
+    crop, offsets = cover(pixels, size, view, like)
+    if pixels.shape[2] == 1:
+        crop = _as_binary_as(pixels, crop)
     return {
         "images": crop.transpose(2, 0, 1),
         "original_sizes": np.array(pixels.shape[:2]),
         "crop_offsets": np.array(offsets),
     }
+
+
+def _as_binary_as(mask: np.ndarray, resized: np.ndarray) -> np.ndarray:
+    """If the mask has only two values, it is rid of those that resizing put between them."""
+    low, high = mask.min(), mask.max()
+    if ((mask != low) & (mask != high)).any():
+        return resized
+    return np.where(resized > (int(low) + int(high)) // 2, high, low)

@@ -32,6 +32,14 @@ class Record(Protocol):
     def caption_count(self) -> int: ...
 
     @property
+    def caption_weights(self) -> list[float] | None:
+        """None where all are equal."""
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        """The extra columns, by batch key."""
+
+    @property
     def label(self) -> int:
         """-1 where there is none."""
 

@@ -1,7 +1,7 @@
 """Records of a packed store: views into its memory-mapped shards."""
 
-import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,14 +10,15 @@ from datamodules.load.readers import ImageOrigin, LatentScaling, Reader
 from datamodules.plan.buckets import Size
 from datamodules.sources.fields import ImageField, Text
 from datamodules.store.reader import StoredSplit
+from t2i_tokenizers.prompts import PromptTokenizer
 
 
 class StoreReader(Reader):
     source: StoredSplit
     decodes = False
 
-    def __init__(self, source: StoredSplit) -> None:
-        info = source.store.info
+    def __init__(self, source: StoredSplit, tokenizer: PromptTokenizer | None = None) -> None:
+        info, self.tokenizer = source.store.info, tokenizer
         self.source, self.fixed_caption = source, source.fixed_caption
         self.latent_scaling = LatentScaling(info.latent_scale, info.latent_shift)
 
@@ -47,13 +48,21 @@ class StoredRecord:
     def label(self) -> int:
         return int(self.source.labels[self.index])
 
+    @property
+    def caption_weights(self) -> list[float] | None:
+        return self.source.caption_weights(self.index)
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        return self.source.columns(self.index)
+
     def image(self, slot: int, size: Size | None, view: View) -> dict[str, np.ndarray]:
         source = self.source
         arrays = source.store.item(*source.places[self.index, slot, int(view.flip)].tolist())
         if size is not None and source.store.buckets is not None:
             stored_size = source.store.buckets.sizes[source.bucket_of[self.index]]
             if size != stored_size:
-                _crop(arrays, source.fields.images[slot], stored_size, size)
+                _crop(arrays, source.fields.images[slot], stored_size, size, source.crop_step)
         return arrays
 
     def text(self, number: int) -> Text:
@@ -64,12 +73,13 @@ class StoredRecord:
         return ImageOrigin({name: [array] for name, array in arrays.items()})
 
 
-def _crop(arrays: dict[str, np.ndarray], field: ImageField, stored: Size, wanted: Size) -> None:
+def _crop(
+    arrays: dict[str, np.ndarray], field: ImageField, stored: Size, wanted: Size, step: int
+) -> None:
     """Cuts the grids, about their centres, to the size that the step's records share."""
     grids = [array.name for array in field.arrays if array.is_grid]
     strides = {name: stored[1] // arrays[name].shape[-1] for name in grids}
-    common = math.lcm(*strides.values())  # so that latents and tokens show the same part
-    start = (np.array(stored) - wanted) // (2 * common) * common
+    start = (np.array(stored) - wanted) // (2 * step) * step
     for name, stride in strides.items():
         (top, left), (bottom, right) = start // stride, (start + wanted) // stride
         arrays[name] = arrays[name][..., top:bottom, left:right]

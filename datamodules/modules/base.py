@@ -13,11 +13,13 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.callbacks import BatchSizeFinder
 
 from datamodules.datasets.base import Dataset, Options
+from datamodules.datasets.crops import log_worst_crop
 from datamodules.datasets.description import describe
 from datamodules.datasets.split import Split
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError, require
-from datamodules.load.batch import Batch, image_suffixes
+from datamodules.io.notices import warn
+from datamodules.load.batch import Batch, image_suffixes, is_mask
 from datamodules.modules.hyperparameters import as_plain, refuse_left_out
 from datamodules.modules.loaders import LightningTrainLoader, TrialLoader
 from datamodules.modules.progress import (
@@ -52,6 +54,7 @@ class BaseDataModule(Options, LightningDataModule):
         self._log_hyperparams = True
         self._opened: Dataset | None = None
         self._agreed_on: Options | None = None  # the options under which the ranks compared data
+        self._reported_on: Options | None = None
         self._own_progress: OwnProgress | None = None
         self._bad_records, self._cores = BadRecordCounter(), core_count()
         self._fetchers: weakref.WeakSet[BatchFetcher] = weakref.WeakSet()
@@ -93,10 +96,11 @@ class BaseDataModule(Options, LightningDataModule):
     def setup(self, stage: str = "fit") -> None:
         dataset = self.open_dataset()
         if self._agreed_on is not dataset.options:
-            self._cores = ranks.agree(dataset.identity)
+            self._cores = ranks.agree(dataset)
             self._agreed_on = dataset.options if ranks.is_distributed() else None
         if stage == "fit":
             _ = dataset.schedule  # refuses data with no training split
+            self._report_worst_crop(dataset)
         if self.trainer and self._is_running():
             self._encoders = callbacks_of(self.trainer, BatchEncoder)  # type: ignore[type-abstract]
             pixels = dataset.options.batching(1).pixels_per_batch
@@ -130,23 +134,33 @@ class BaseDataModule(Options, LightningDataModule):
         return TrialLoader(fetcher, stream, self.trainer)  # the tuner has put the callbacks away
 
     def val_dataloader(self) -> EvalLoader | list[EvalLoader]:
-        splits = self.open_dataset().splits.val
+        dataset = self.open_dataset()
+        splits = dataset.splits.val
         if not splits and self._is_fitting():
             warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
+        elif not splits and dataset.evaluates_on_everything:
+            splits = dataset.splits.train
         elif not splits and self._is_running():
             raise DataError("There is no validation data. Give some, or set val_fraction.")
         return self._eval_loaders(splits)
 
     def test_dataloader(self) -> EvalLoader | list[EvalLoader]:
+        dataset = self.open_dataset()
+        if dataset.splits.test:
+            return self._eval_loaders(dataset.splits.test)
+        if dataset.splits.val:
+            warn("There is no test data, so the validation data is scored. Images take test=.")
+        elif self._is_running() and not dataset.evaluates_on_everything:
+            raise DataError("There is no test data, and no validation data. Give test=.")
         return self.val_dataloader()
 
     def predict_dataloader(self) -> EvalLoader | list[EvalLoader]:
-        """The validation data, or else each training record once."""
+        """The validation data, or else the test data, or else each training record once."""
         splits = self.open_dataset().splits
-        return self._eval_loaders(splits.val or splits.train)
+        return self._eval_loaders(splits.val or splits.test or splits.train)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        """Pixels cross to the device as bytes, and become floats in [-1, 1] there."""
+        """Pixels cross to the device as bytes. There images become [-1, 1], and masks [0, 1]."""
         if isinstance(batch, dict | list | tuple):  # a CombinedLoader's holds several
             for own in batch.values() if isinstance(batch, dict) else batch:
                 if isinstance(own, dict) and "indices" in own:
@@ -155,7 +169,9 @@ class BaseDataModule(Options, LightningDataModule):
             return batch
         for key in ["images" + suffix for suffix in image_suffixes(batch)]:
             if batch[key].dtype == torch.uint8:
-                batch[key] = normalize(batch[key])
+                batch[key] = (
+                    batch[key].float() / 255 if is_mask(batch[key]) else normalize(batch[key])
+                )
                 if self.trainer:
                     batch[key] = self.trainer.precision_plugin.convert_input(batch[key])
         if self.trainer and self._encoders and self._is_running() and "indices" in batch:
@@ -200,6 +216,15 @@ class BaseDataModule(Options, LightningDataModule):
         taken = model.hparams_initial if model else {}
         options = as_plain(self.option_values())
         return AttributeDict({f"data.{n}" if n in taken else n: v for n, v in options.items()})
+
+    def _report_worst_crop(self, dataset: Dataset) -> None:
+        placement, self._reported_on, earlier = (
+            self._placement(),
+            dataset.options,
+            self._reported_on,
+        )
+        if placement.rank == 0 and earlier is not dataset.options:
+            log_worst_crop(dataset, placement.world_size)
 
     def _stream(self) -> TrainingStream:
         return self.open_dataset().stream(self._placement().world_size)

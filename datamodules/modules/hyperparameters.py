@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 
 from datamodules.datasets.options import HasOptions, is_container
 from datamodules.errors import DataError
+from datamodules.load.captions import CaptionAugmenter
 
 _LEFT_OUT = re.compile(r"<not saved: (\w+)>")
 
@@ -19,6 +20,8 @@ def as_plain(value: Any) -> Any:
     if isinstance(value, HasOptions):
         arguments = as_plain(value.option_values())
         return {"class_path": f"datamodules.{type(value).__name__}", "init_args": arguments}
+    if type(value) is CaptionAugmenter:
+        return {"class_path": "datamodules.CaptionAugmenter", "init_args": as_plain(vars(value))}
     if OmegaConf.is_config(value):
         value = OmegaConf.to_container(value, resolve=True)
     if is_container(value) and isinstance(value, dict):

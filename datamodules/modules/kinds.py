@@ -9,6 +9,7 @@ import torch
 from datamodules.datasets.features import FeatureDataset, JDBOptions, MSCOCOOptions
 from datamodules.datasets.images import ImageOptions, PairOptions
 from datamodules.datasets.mix import MixOptions
+from datamodules.datasets.prompts import PromptListOptions
 from datamodules.datasets.store import StoreOptions
 from datamodules.errors import DataError
 from datamodules.modules.base import BaseDataModule
@@ -80,6 +81,10 @@ class DPOPairDataModule(ImageTextDataModule, PairOptions):
     """Preference pairs. Winner and loser share the winner's bucket, the crop and the flip."""
 
 
+class PromptDataModule(_WithTokenizer, PromptListOptions):
+    """Prompts alone. `validate`, `test` and `predict` get each once, with `valid=True`."""
+
+
 class MSCOCOFeatureDataModule(_FeatureDataModule, MSCOCOOptions):
     """MSCOCO features in U-ViT's or CrossFlow's layout: `train/` and `val/` under `root`.
 
@@ -91,7 +96,7 @@ class JDBFeatureDataModule(_FeatureDataModule, JDBOptions):
     """JourneyDB features in CrossFlow's layout."""
 
 
-class PackedDataModule(_WithStores, StoreOptions):
+class PackedDataModule(_WithStores, _WithTokenizer, StoreOptions):
     """Latents, tokens, embeddings or pixels from `t2i pack`, memory-mapped."""
 
 

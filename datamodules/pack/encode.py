@@ -16,6 +16,7 @@ from datamodules.runtime.workers import map_in_threads
 from datamodules.sources.fields import PIXELS
 from datamodules.store.shards import narrowed, serialize
 from datamodules.store.writer import StoreWriter
+from t2i_tokenizers.encoder import Encoder
 
 Row = dict[str, torch.Tensor]  # one item's arrays, by name
 
@@ -30,7 +31,7 @@ class ShardMaker:
     def run(self, items: list[Item], is_image: bool, tick: Callable[[], object]) -> list[Place]:
         """Writes one shard of images, or of texts. `tick` is called for each item."""
         places = []
-        # Items of one job have one form, but for the odd preview prompt of another length.
+        # Masks, pixels and latents need a shard each, as does a preview prompt of another length.
         forms: dict[str, list[tuple[Item, Row]]] = defaultdict(list)
         for item, loaded in self._encoded(items, is_image):
             row = loaded if isinstance(loaded, BadRecord) else self._cast(item, loaded)
@@ -49,16 +50,21 @@ class ShardMaker:
         return places
 
     def row_bytes(self, candidates: Iterator[Item], is_image: bool) -> int:
-        """What one of these items takes in a shard, found by encoding the first that loads."""
+        """What one of these items takes in a shard, found by encoding the first that load."""
         float_bytes = getattr(torch, self.items.settings.dtype).itemsize
-        for item in islice(candidates, 64):
-            ((_, row),) = self._encoded([item], is_image)
-            if not isinstance(row, BadRecord):
-                stacked = (self._stack(name, [value]) for name, value in row.items())
-                sizes = (
-                    x.numel() * float_bytes if x.is_floating_point() else x.nbytes for x in stacked
+        at_once = len(self.items.images) * len(self.items.flips) if is_image else 1  # of a record
+        for _ in range(64):
+            sizes = [
+                len(item.key) // 2
+                + sum(
+                    x.numel() * float_bytes if x.is_floating_point() else x.nbytes
+                    for x in (self._stack(name, [value]) for name, value in row.items())
                 )
-                return len(item.key) // 2 + sum(sizes)
+                for item, row in self._encoded(list(islice(candidates, at_once)), is_image)
+                if not isinstance(row, BadRecord)
+            ]
+            if sizes:
+                return sum(sizes) // len(sizes)
         return 1
 
     def _encoded(self, items: list[Item], is_image: bool) -> Iterator[tuple[Item, Row | BadRecord]]:
@@ -67,8 +73,11 @@ class ShardMaker:
 
         batches = [items[at : at + self.batch_size] for at in range(0, len(items), self.batch_size)]
         for loaded in map_in_threads(load, batches, self.threads):
-            if good := [row for _, row in loaded if not isinstance(row, BadRecord)]:
-                self._run_encoders(good, is_image)
+            good = [(item, row) for item, row in loaded if not isinstance(row, BadRecord)]
+            if is_image:
+                self._encode_images(good)
+            else:
+                _run(self.items.text_encoders, [row for _, row in good])
             yield from loaded
 
     def _load(self, item: Item, is_image: bool) -> Row | BadRecord:
@@ -78,17 +87,14 @@ class ShardMaker:
             return error
         return {key: torch.from_numpy(np.array(value, order="C")) for key, value in arrays.items()}
 
-    def _run_encoders(self, rows: list[Row], is_image: bool) -> None:
-        """Adds their outputs to the rows. Pixels that are encoded are not stored."""
-        encoders = self.items.image_encoders if is_image else self.items.text_encoders
-        names = {name for encoder in encoders for name in encoder.takes}
-        batch = {name: torch.stack([row[name] for row in rows]) for name in names}
-        for encoder in encoders:
-            for name, values in encoder.encode(batch).items():
-                for row, value in zip(rows, values.cpu(), strict=True):
-                    row[name] = value
-        if PIXELS.name in names:
-            for row in rows:
+    def _encode_images(self, rows: list[tuple[Item, Row]]) -> None:
+        items = self.items
+        _run(
+            items.image_encoders,
+            [row for own, row in rows if items.encoders_for(items.field_of(own))],
+        )
+        for item, row in rows:
+            if not items.keeps_pixels(items.field_of(item)):
                 del row[PIXELS.name]
 
     def _cast(self, item: Item, row: Row) -> Row | BadRecord:
@@ -110,6 +116,15 @@ class ShardMaker:
     def _stack(self, name: str, values: list[torch.Tensor]) -> torch.Tensor:
         vocab_size = describe(self.items.encoders).get("vqgan", {}).get("vocab_size")
         return narrowed(name, torch.stack(values), vocab_size)
+
+
+def _run(encoders: list[Encoder], rows: list[Row]) -> None:
+    """Adds their outputs to the rows."""
+    for encoder in encoders if rows else ():
+        batch = {name: torch.stack([row[name] for row in rows]) for name in encoder.takes}
+        for name, values in encoder.encode(batch).items():
+            for row, value in zip(rows, values.cpu(), strict=True):
+                row[name] = value
 
 
 def _form(row: Row) -> str:

@@ -24,6 +24,9 @@ class Settings:
     precision: Precision = "32"
     dtype: str = "float32"
     preview_prompts: list[str] | None = None
+    caption_variants: int | None = None
+    pixels_only: list[str] | None = None
+    encoded_only: list[str] | None = None
 
 
 def load_encoders(settings: Settings, device: torch.device) -> list[Encoder]:

@@ -11,7 +11,9 @@ from datamodules.pack.database import PackDatabase, Place
 from datamodules.pack.encoders import describe
 from datamodules.pack.items import EXTRAS, DatasetItems
 from datamodules.runtime.bad_records import allowance, too_many_bad
-from datamodules.store.info import PROMPTS, RECORDS, StoreInfo
+from datamodules.sources.fields import REFERENCE, TARGETS, ColumnField
+from datamodules.sources.table import TableSource
+from datamodules.store.info import PROMPTS, StoreInfo, records_schema
 from datamodules.store.writer import StoreWriter
 
 log = logging.getLogger(__name__)
@@ -42,7 +44,7 @@ class Indexer:
             prompts=prompts,
             shards=list(self.shards),
             bytes={name: (self.writer.root / name).stat().st_size for name in names},
-            roles=[image.suffix for image in items.first.source.fields.images],
+            roles=[image.suffix for image in items.images],
             empty_prompt=extra_ids[0] if items.empty else None,
             preview_prompts=extra_ids[bool(items.empty) :],
             latent_scale=items.latent_scaling.scale,
@@ -50,11 +52,24 @@ class Indexer:
             encoders=describe(items.encoders),
             preprocessing=items.preprocessing,
             recipe=recipe,
+            columns={own.key: {"kind": own.kind, "shape": own.shape} for own in self._columns},
+            has_weights=self._has_weights,
+            has_extra_images=any(own.name not in (*TARGETS, REFERENCE) for own in items.images),
         )
+
+    @property
+    def _columns(self) -> tuple[ColumnField, ...]:
+        return self.items.first.source.fields.columns
+
+    @property
+    def _has_weights(self) -> bool:
+        source = self.items.first.source
+        return isinstance(source, TableSource) and source.has_weights
 
     def _write_split(self, name: str) -> dict[str, Any]:
         split, digest = self.items.splits[name], hashlib.sha256()
         groups, files = split.source.groups(), split.source.files()
+        files += files[:1] * (len(self.items.images) - len(files))  # for those of a transform
 
         def rows() -> Iterator[dict[str, Any]]:
             for record in self._stored(name):
@@ -70,7 +85,9 @@ class Indexer:
                 }
 
         return {
-            "index": self.writer.add_table(RECORDS, rows()),
+            "index": self.writer.add_table(
+                records_schema(self._columns, self._has_weights), rows()
+            ),
             "records": len(split.source),
             "digest": digest.hexdigest(),
             "fixed_caption": split.reader.fixed_caption,

@@ -5,7 +5,8 @@ staleness: what the store has under the key is kept, and anything else is encode
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,13 +17,15 @@ from datamodules.datasets.base import Dataset
 from datamodules.datasets.features import FeatureDataset
 from datamodules.datasets.images import ImageDataset, ImageOptions
 from datamodules.datasets.split import Split
-from datamodules.errors import BadRecord, DataError
-from datamodules.load.geometry import View
-from datamodules.load.readers import LatentScaling, Record
+from datamodules.errors import BadRecord, DataError, require
+from datamodules.load.readers import LatentScaling
 from datamodules.pack.encoders import Settings, load_encoders, signature
+from datamodules.pack.records import RecordToPack
 from datamodules.plan.buckets import Size
 from datamodules.plan.dealing import BucketedRecords
-from datamodules.sources.fields import PIXELS, Text
+from datamodules.sources.fields import PIXELS, REFERENCE, ImageField, Text
+from datamodules.sources.records import CELLS, WEIGHTS
+from t2i_tokenizers.encoder import Encoder
 from t2i_tokenizers.image_encoders import VAEEncoder
 from t2i_tokenizers.text_encoder import TextEncoder
 
@@ -42,8 +45,9 @@ class DatasetItems:
 
     def __init__(self, dataset: Dataset, settings: Settings, device: torch.device) -> None:
         if not isinstance(dataset, ImageDataset | FeatureDataset):
+            kind = "list of prompts" if dataset.evaluates_on_everything else "store"
             raise DataError(
-                f"A {'mix' if dataset.is_mix else 'store'} cannot be packed. Pack the images or "
+                f"A {'mix' if dataset.is_mix else kind} cannot be packed. Pack the images or "
                 "features that it reads, each source into a store of its own."
             )
         self.dataset, self.settings = dataset, settings
@@ -64,6 +68,21 @@ class DatasetItems:
                 self.tokenizer = encoder.tokenizer(self.tokenizer, length)
         for split in self.splits.values():
             self._check_inputs(split)
+        self.images = self._image_fields()
+        self._check_names()
+
+    def encoders_for(self, image: ImageField) -> list[Encoder]:
+        is_left = image.is_mask or image.name in (self.settings.pixels_only or ())
+        return [] if is_left else self.image_encoders
+
+    def keeps_pixels(self, image: ImageField) -> bool:
+        """A model may take a condition as pixels or encoded, so by default both are stored."""
+        is_wanted = not image.is_target and image.name != REFERENCE
+        is_wanted &= image.name not in (self.settings.encoded_only or ())
+        return is_wanted or not self.encoders_for(image)
+
+    def field_of(self, item: Item) -> ImageField:
+        return self.images[item.number // len(self.flips)]
 
     @property
     def preprocessing(self) -> dict[str, Any]:
@@ -87,7 +106,8 @@ class DatasetItems:
         own, asked = self.dataset.previews, self.settings.preview_prompts
         if own is None:
             split = self.splits.get("val", self.first)
-            texts = (split.reader.record(index).text(0) for index in split.records.indices[:64])
+            first = split.records.indices[:64].tolist()
+            texts = (RecordToPack(split, index).texts(None)[0][0] for index in first)
             own = list({text.prompt: text for text in texts}.values())[:8]
         if asked or self.tokenizer:
             return self._tokenized(asked or [text.prompt or "" for text in own])
@@ -96,30 +116,32 @@ class DatasetItems:
     def hash_record(self, name: str, index: int) -> dict[str, Any]:
         """The keys of a record's items, which takes reading its files but no decoding."""
         row: dict[str, Any] = {"split": name, "index": index, "height": 0, "width": 0, "label": -1}
+        cells: dict[str, Any] = {}
         try:
             if name == EXTRAS:
                 images, texts = list[str](), self._extras()
             else:
-                record = self.splits[name].reader.record(index)
-                texts, row["label"] = self._texts(record), record.label
-                images, (row["height"], row["width"]) = self._image_keys(name, index, record)
+                own = RecordToPack(self.splits[name], index)
+                texts, weights = self._texts(name, own)
+                images, (row["height"], row["width"]) = self._image_keys(own)
+                row["label"], cells = own.record.label, _cells(own.record.columns, weights)
         except BadRecord as error:
             return row | {"images": [], "texts": [], "prompts": [], "problem": str(error)}
         encoders = signature(self.text_encoders, self.settings)
         row["images"], row["prompts"] = images, [text.prompt for text in texts]
         row["texts"] = [_key(encoders, text.prompt, *text.arrays.values()) for text in texts]
-        return row | {"hash": _key(*images, *row["texts"], row["label"])}
+        return row | cells | {"hash": _key(*images, *row["texts"], row["label"], *cells.items())}
 
     def image(self, item: Item) -> dict[str, np.ndarray]:
         """An image item's arrays, before the encoders."""
-        split, (slot, flip) = self.splits[item.split], divmod(item.number, len(self.flips))
-        size = split.alone(item.record).size
-        return split.reader.record(item.record).image(slot, size, View(flip=bool(flip)))
+        flip = self.flips[item.number % len(self.flips)]
+        return RecordToPack(self.splits[item.split], item.record).image(self.field_of(item), flip)
 
     def text(self, item: Item) -> Text:
         if item.split == EXTRAS:
             return self._extras()[item.number]
-        return self._texts(self.splits[item.split].reader.record(item.record))[item.number]
+        texts, _ = self._texts(item.split, RecordToPack(self.splits[item.split], item.record))
+        return texts[item.number]
 
     def describe(self, item: Item) -> str:
         if item.split == EXTRAS:
@@ -135,24 +157,49 @@ class DatasetItems:
         if self.settings.preview_prompts and fields.text_arrays and not self.text_encoders:
             raise DataError("--preview-prompts for a feature set need a --text-encoder.")
 
-    def _image_keys(self, name: str, index: int, record: Record) -> tuple[list[str], Size]:
+    def _check_names(self) -> None:
+        settings, others = self.settings, [own.name for own in self.images if not own.is_target]
+        for name in (*(settings.pixels_only or ()), *(settings.encoded_only or ())):
+            wanted = f"that of an extra image ({', '.join(others) or 'there is none'})"
+            require(name in others, "A name after --pixels-only or --encoded-only", name, wanted)
+        if settings.caption_variants and not self.first.augmentation.prompt_transform:
+            raise DataError("--caption-variants needs data with a prompt_transform to make them.")
+
+    def _image_fields(self) -> list[ImageField]:
+        for index in self.first.records.indices[:64].tolist():
+            with suppress(BadRecord):
+                return RecordToPack(self.first, index).image_fields()
+        return list(self.first.source.fields.images)
+
+    def _image_keys(self, record: RecordToPack) -> tuple[list[str], Size]:
         """The keys, and the size of the record's first picture."""
-        split, encoders = self.splits[name], signature(self.image_encoders, self.settings)
-        replaced = {array for encoder in self.image_encoders for array in encoder.gives}
-        size, slots = split.alone(index).size, range(len(split.source.fields.images))
-        keys, origins = [], [record.image_origin(slot, size) for slot in slots]
-        for origin in origins:
-            inputs = (x for n, own in origin.inputs.items() if n not in replaced for x in own)
-            content = _key(_VERSION, encoders, *inputs)
-            keys += [_key(content, flip) for flip in self.flips]
-        return keys, origins[0].size
+        by_flip = [record.origins(self.images, False)] * len(self.flips)
+        if len(self.flips) > 1 and self.first.augmentation.image_transform:
+            by_flip[1] = record.origins(self.images, True)
+        keys = []
+        for image, *origins in zip(self.images, *by_flip, strict=True):
+            encoders = self.encoders_for(image)
+            made_by = signature(encoders, self.settings)
+            made_by += " and pixels" * bool(encoders and self.keeps_pixels(image))
+            replaced = {array for encoder in encoders for array in encoder.gives}
+            content = ""
+            for flip, origin in zip(self.flips, origins, strict=True):
+                if not flip or origin is not origins[0]:  # or the same file would be hashed again
+                    inputs = (
+                        x for n, own in origin.inputs.items() if n not in replaced for x in own
+                    )
+                    content = _key(_VERSION, made_by, *inputs)
+                keys.append(_key(content, flip))
+        return keys, by_flip[0][0].size
 
     def _extras(self) -> list[Text]:
         return [*filter(None, [self.empty]), *self.previews]
 
-    def _texts(self, record: Record) -> list[Text]:
-        texts = [record.text(number) for number in range(record.caption_count)]
-        return self._tokenized([text.prompt or "" for text in texts]) if self.tokenizer else texts
+    def _texts(self, split: str, record: RecordToPack) -> tuple[list[Text], list[float] | None]:
+        texts, weights = record.texts(self.settings.caption_variants if split == "train" else None)
+        if self.tokenizer:
+            texts = self._tokenized([text.prompt or "" for text in texts])
+        return texts, weights
 
     def _tokenized(self, prompts: Sequence[str]) -> list[Text]:
         if self.tokenizer is None:
@@ -161,6 +208,15 @@ class DatasetItems:
         return [
             Text(prompt, {"input_ids": ids, "attention_mask": mask}) for prompt, ids, mask in rows
         ]
+
+
+def _cells(columns: Mapping[str, Any], weights: list[float] | None) -> dict[str, Any]:
+    """As the store's index holds them."""
+    cells = {
+        CELLS + key: value.ravel().tolist() if isinstance(value, np.ndarray) else value
+        for key, value in columns.items()
+    }
+    return cells | ({WEIGHTS: weights} if weights else {})
 
 
 def _key(*parts: object) -> str:

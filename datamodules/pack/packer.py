@@ -50,7 +50,7 @@ def pack(
     try:
         with group.together(), ExitStack() as held:
             recipe = recipe_of(source_name, dataset.options, settings, root, config)
-            cores = ranks.agree(dataset.identity)
+            cores = ranks.agree(dataset)
             items, database = DatasetItems(dataset, settings, device), None
             if group.rank == 0:
                 held.enter_context(writer.claim())
@@ -104,6 +104,15 @@ def _fill(
         log.warning('A store holds one crop of each image, so crop="random" is packed centred.')
     if (ratio := augmentation.null_text_ratio) and not quiet:
         log.info(f"null_text_ratio={ratio} is not stored: set it for the store too.")
+    if augmentation.image_transform and not quiet:
+        log.warning("A store holds one result of image_transform: that with training=False.")
+    if augmentation.prompt_transform and not items.settings.caption_variants and not quiet:
+        log.warning(
+            "The captions are stored as prompt_transform gives them with training=False. For "
+            "augmented ones, add --caption-variants N."
+        )
+    if items.dataset.options.option_values().get("max_crop") is not None and not quiet:
+        log.info("max_crop is not stored: set it for the store too.")
     group.post("stored", stored_items(writer, group.share(writer.files("shards")), quiet))
     tasks = group.share(hashing_tasks(items))
     group.post("hashed", hash_records(items, tasks, maker.threads, quiet))

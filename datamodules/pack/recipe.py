@@ -94,6 +94,10 @@ def _source(source: dict[str, Any] | None) -> Dataset:
         for removed in then.keys() - now.keys():
             arguments.pop(removed, None)
         arguments |= {key: value for key, value in now.items() if then.get(key) != value}
+    if any(value for key, value in arguments.items() if key.endswith("_transform")):
+        raise DataError(  # a store is data, and a transform is code
+            "It was packed with a transform. Name the config: t2i check STORE --data CONFIG."
+        )
     return _SOURCES[name](**arguments).open_dataset()
 
 

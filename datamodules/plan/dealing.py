@@ -33,6 +33,14 @@ class Records:
         """For each bucket id."""
         return np.array([batching.global_batch])
 
+    @property
+    def has_full_steps(self) -> bool:
+        """Whether every training step holds a whole global batch."""
+        return True
+
+    def same_steps(self, one: Batching, other: Batching) -> bool:
+        return np.array_equal(self.global_batches(one), self.global_batches(other))
+
     def step_count(self, batching: Batching) -> int:
         """The number of training steps, which is the same in every epoch."""
         return len(self) // batching.global_batch
@@ -46,7 +54,7 @@ class Records:
         """Steps that hold every record once, in its own bucket, padded to even out the ranks."""
         world_size, batches = batching.world_size, self.global_batches(batching)
         ids, plans = self.bucket_ids(self.indices), []
-        for bucket in np.flatnonzero(_histogram(ids, len(batches))):
+        for bucket in np.flatnonzero(histogram(ids, len(batches))):
             members = self.indices[ids == bucket]
             members = np.pad(members, (0, -len(members) % world_size), constant_values=PADDING)
             starts = np.arange(0, len(members), batches[bucket])
@@ -91,7 +99,7 @@ class BucketedRecords(Records):
 
     @cached_property
     def _counts(self) -> np.ndarray:
-        return _histogram(self.bucket_ids(self.indices), len(self.sizes))
+        return histogram(self.bucket_ids(self.indices), len(self.sizes))
 
     def _fill_steps(self, indices: np.ndarray, batching: Batching, key: int) -> Plan:
         """Each bucket gets a quota of steps, and fills it with its own records.
@@ -101,7 +109,7 @@ class BucketedRecords(Records):
         # In the narrowest type, since shuffling them is bound by the processor's cache.
         ids = self.bucket_ids(indices).astype(np.min_scalar_type(len(self.sizes)))
         batches = self.global_batches(batching)
-        quotas = step_quotas(_histogram(ids, len(self.sizes)), batches, self.buckets)
+        quotas = step_quotas(histogram(ids, len(self.sizes)), batches, self.buckets)
         indices, ids = _shuffled(key, indices, ids)
 
         plans, left_over, left_over_ids = [], indices[:0], ids[:0]
@@ -145,7 +153,7 @@ def _shuffled(key: int, indices: np.ndarray, ids: np.ndarray) -> tuple[np.ndarra
     return indices.take(order), ids.take(order)
 
 
-def _histogram(ids: np.ndarray, bins: int) -> np.ndarray:
+def histogram(ids: np.ndarray, bins: int) -> np.ndarray:
     counts = np.zeros(bins, np.int64)
     for start in range(0, len(ids), 1 << 16):  # bincount widens its input to 64 bits
         counts += np.bincount(ids[start : start + (1 << 16)], minlength=bins)
@@ -155,7 +163,7 @@ def _histogram(ids: np.ndarray, bins: int) -> np.ndarray:
 def _fill_places(indices: np.ndarray, ids: np.ndarray, places: np.ndarray) -> np.ndarray:
     """`indices` laid out bucket after bucket, `places[b]` of them for bucket b."""
     grouped = indices[np.argsort(ids, kind="stable")]
-    groups = np.split(grouped, np.cumsum(_histogram(ids, len(places)))[:-1])
+    groups = np.split(grouped, np.cumsum(histogram(ids, len(places)))[:-1])
     leftovers = np.concatenate([group[room:] for group, room in zip(groups, places, strict=True)])
     pieces = []
     for group, room in zip(groups, places, strict=True):

@@ -33,7 +33,8 @@ class MixedSchedule(Schedule):
     def epoch(self, epoch: int, batching: Batching) -> Plan:
         plans = []
         for source, share in enumerate(self._shares(batching)):
-            steps = self._steps(source, epoch * share, (epoch + 1) * share, batching)
+            line = self._steps if self.sources[source].has_full_steps else self._whole_passes
+            steps = line(source, epoch * share, (epoch + 1) * share, batching)
             plans.append(steps.marked(source=source))
         return interleave(plans, key_of(self.seed, epoch, "mix"))
 
@@ -74,6 +75,15 @@ class MixedSchedule(Schedule):
             earlier_tail = tail
         steps_before = first_pass * len(records) // batch
         return join(plans)[start - steps_before : stop - steps_before]
+
+    def _whole_passes(self, source: int, start: int, stop: int, batching: Batching) -> Plan:
+        """The same for a source that has short steps, and so no tail."""
+        records = self.sources[source]
+        length, plans = records.step_count(batching), []
+        for number in range(start // length, (stop - 1) // length + 1):
+            key = key_of(self.seed, "order", source, number)
+            plans.append(records.deal(records.indices, batching, key).marked(epoch=number))
+        return join(plans)[start % length :][: stop - start]
 
     def _pass(self, source: int, number: int, batch: int) -> tuple[np.ndarray, np.ndarray]:
         """One shuffle of a source: (its head and body, its tail)."""

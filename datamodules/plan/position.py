@@ -10,6 +10,7 @@ from datamodules.plan.batching import Batching
 FORMAT, VERSION = "t2i-datamodules", 1
 
 Fingerprint = Mapping[str, str | int]  # all that a plan depends on, by name
+CAPTIONS = "files and captions"  # one of those names
 
 
 class EpochPart(NamedTuple):

@@ -32,10 +32,7 @@ class Schedule(ABC):
         """The records that a source owes the epoch that `plan` is the whole of."""
 
     def same_steps(self, one: Batching, other: Batching) -> bool:
-        return all(
-            np.array_equal(records.global_batches(one), records.global_batches(other))
-            for records in self.sources
-        )
+        return all(records.same_steps(one, other) for records in self.sources)
 
     def after(self, epoch: int, history: Sequence[EpochPart], batching: Batching) -> Plan:
         """The end of an epoch that began with other batchings: what `history` left unseen.

@@ -38,11 +38,27 @@ def summarize(plan: Plan, records: Records, image_sizes: np.ndarray | None) -> d
         "missed": len(records) - int(np.count_nonzero(np.bincount(delivered))),
         "cropped_share": cropped,
         "upscaled_share": upscaled,
+        "worst_pooled_crop": worst_pooled_crop(plan, records, image_sizes),
         "buckets": [
             {"size": size, **{name: int(own[bucket]) for name, own in counts.items()}}
             for bucket, size in enumerate(sizes)
         ],
     }
+
+
+def worst_pooled_crop(plan: Plan, records: Records, image_sizes: np.ndarray | None) -> float | None:
+    """The largest share of its area that an image loses in a step that is not of its own size."""
+    if not isinstance(records, BucketedRecords) or image_sizes is None or not len(plan):
+        return None
+    lengths, ids = plan.table["length"], records.bucket_ids(plan.delivered())
+    is_moved = ids != np.repeat(plan.table["bucket"].astype(ids.dtype), lengths)
+    pooled = plan[np.logical_or.reduceat(is_moved, np.cumsum(lengths) - lengths)]
+    delivered = pooled.delivered()
+    step_sizes = np.stack([pooled.table["height"], pooled.table["width"]], 1)
+    own_sizes = np.array(records.sizes)[records.bucket_ids(delivered)]
+    is_hit = (own_sizes != np.repeat(step_sizes, pooled.table["length"], 0)).any(1)
+    _, lost = scales_and_crops(pooled, records, image_sizes)
+    return float(lost[is_hit[image_sizes[delivered].all(1)]].max(initial=0))
 
 
 def scales_and_crops(

@@ -62,7 +62,10 @@ class TokenTransformer(ReferenceModel):
         return {"loss": F.cross_entropy(logits.mT, tokens, reduction="none").mean(1)}
 
     def sample(self, batch: dict[str, Any]) -> Tensor:
-        grid = batch["image_tokens"][:, :16, :16]  # there is no cache, so the cost is cubic
+        for_prompts_alone = batch["indices"].new_zeros(len(batch["indices"]), 8, 8)
+        grid = batch.get("image_tokens", for_prompts_alone)[
+            :, :16, :16
+        ]  # there is no cache, so the cost is cubic
         tokens = grid.flatten(1)[:, :0]
         for _ in range(grid[0].numel()):
             logits = self(tokens, grid.shape[2], batch)[:, -1].float()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from PIL import Image
 from torch import Tensor
 from torchmetrics import MeanMetric
 
@@ -59,6 +60,27 @@ class ReferenceModel(LightningModule):
             # Weighted by `valid`, the mean is exact however unevenly the ranks are filled.
             metric: Any = self.means[name]
             metric.update(values.float(), batch["valid"].float())
+
+    def test_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        """Draws a picture for each record, named by its index."""
+        pictures = self.sample(batch).float().clamp(0, 1).mul(255).round().byte().cpu()
+        for picture, index, valid in zip(pictures, batch["indices"], batch["valid"], strict=True):
+            if valid:
+                name = f"{dataloader_idx}-{index}.png" if "source" in batch else f"{index}.png"
+                Image.fromarray(picture.permute(1, 2, 0).numpy()).save(self._predictions / name)
+
+    def on_predict_start(self) -> None:
+        self._predictions = Path(self.trainer.log_dir or ".") / "predictions"
+        self._predictions.mkdir(parents=True, exist_ok=True)
+        self.print(f"Writing pictures to {self._predictions}")
+
+    def on_test_epoch_end(self) -> None:
+        metric: Any
+        for name, metric in self.means.items():
+            self.log(f"test/{name}", metric)
 
     def on_validation_epoch_end(self) -> None:
         metric: Any

@@ -39,7 +39,11 @@ class FlowMatching(ReferenceModel):
         return {"loss": flow_error(self.denoiser, data, *draw_noise(data, generator), batch)}
 
     def sample(self, batch: dict[str, Any], steps: int = 20) -> Tensor:
-        x, _ = draw_noise(self.data(batch, *self.inputs), torch.Generator().manual_seed(0))
+        like = next((batch[key] for key in self.inputs if key in batch), None)
+        if like is None:  # prompts alone
+            shape = (len(batch["indices"]), self.hparams["channels"], 32, 32)
+            like = self.denoiser.head.weight.new_empty(shape)
+        x, _ = draw_noise(like, torch.Generator().manual_seed(int(batch["indices"][0])))
         for step in range(steps):
             x = x + self.denoiser(x, x.new_full((len(x),), step / steps), batch) / steps
         return (x.float() + 1) / 2 if x.shape[1] == 3 else false_colour(x)

@@ -65,12 +65,13 @@ class BatchFetcher:
         deliver: Callable[[Batch], Batch],
     ) -> None:
         """`deliver` is applied to each batch, in the consumer's thread."""
+        has_transforms = any(split.augmentation.has_transforms for split in splits.values())
         count, processes = dataset.options.num_workers, True
         if count is None:
-            processes = any(split.reader.decodes for split in splits.values())
+            processes = has_transforms or any(split.reader.decodes for split in splits.values())
             count = min(placement.cores, _MOST_PROCESSES if processes else _MOST_THREADS)
         load = _LoadStep(splits, placement.rank, training, dataset.is_mix)
-        self.workers = Workers(load, count, processes, placement.pin_to)
+        self.workers = Workers(load, count, processes, placement.pin_to, not has_transforms)
         self.bad_records, self.seconds_waited = bad_records, 0.0
         self._splits, self._knows_ranks = splits, ranks.is_distributed()
         self.record_count = sum(len(split.records) for split in splits.values())

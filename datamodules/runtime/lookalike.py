@@ -65,6 +65,7 @@ class _Tickets:
     """One for each step, where a DataLoader has a list of indices."""
 
     loader: DataLoaderLookalike
+    sampler = None
 
     def __len__(self) -> int:
         return len(self.loader)

@@ -5,13 +5,13 @@ bad records, through a key-value store, which makes no rank wait for another.
 """
 
 import socket
-from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
+from datamodules.datasets.base import Dataset
 from datamodules.errors import DataError
-from datamodules.plan.position import Fingerprint, differences
+from datamodules.plan.position import CAPTIONS, Fingerprint, differences
 from datamodules.runtime.cores import core_count, own_cores
 from datamodules.runtime.torch_private import default_store
 
@@ -30,14 +30,14 @@ def shared_store() -> dist.Store:
     return dist.PrefixStore("t2i", default_store())
 
 
-def agree(describe: Callable[[], Fingerprint]) -> int:
-    """Raises on every rank if `describe` fails or differs on any. Returns this rank's cores."""
+def agree(dataset: Dataset) -> int:
+    """Raises on every rank if the data fails to open, or differs, on any. Gives its cores."""
     if not is_distributed():
-        describe()
+        dataset.identity()
         return core_count()
     own: Fingerprint | DataError
     try:
-        own = describe()
+        own = dataset.identity()
     except DataError as error:
         own = error
     reports: list[Any] = [None] * dist.get_world_size()
@@ -49,9 +49,11 @@ def agree(describe: Callable[[], Fingerprint]) -> int:
             raise DataError(f"On rank {rank} ({host}): {report}")
     for rank, (report, host, _) in enumerate(reports):
         if found := differences(reports[0][0], report, "on rank 0", f"on rank {rank} ({host})"):
-            raise DataError(
-                f"The ranks do not see the same data:\n{found}\nOne node may have a stale copy. "
-                "Give every rank the same files and settings."
+            cause = dataset.why_captions_may_differ if CAPTIONS in found else ""
+            cause = (
+                cause
+                or "One node may have a stale copy. Give every rank the same files and settings."
             )
+            raise DataError(f"The ranks do not see the same data:\n{found}\n{cause}")
     here = [cores for _, host, cores in reports if host == socket.gethostname()]
     return max(1, core_count() // sum(bool(cores & own_cores()) for cores in here))

@@ -60,6 +60,7 @@ class Workers(Generic[Task, Result]):
     count: int
     processes: bool = True
     pin_to: torch.device | None = None  # pins the results' tensors, for copies to this device
+    may_use_threads: bool = True  # not if it seeds the global generators, which the model uses
 
     def __post_init__(self) -> None:
         self._idle: list[DataLoader] = []
@@ -74,7 +75,7 @@ class Workers(Generic[Task, Result]):
         # Even with no batch in /dev/shm, processes keep their locks there.
         if self.count and self.processes and (self._started or has_room_in_shm(1 << 20)):
             return self._in_processes(tasks)
-        return map_in_threads(self._run_here, tasks, self.count)
+        return map_in_threads(self._run_here, tasks, self.count if self.may_use_threads else 0)
 
     def close(self) -> None:
         self._idle.clear()

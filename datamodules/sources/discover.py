@@ -27,9 +27,11 @@ from datamodules.sources.layouts import (
     json_document,
     json_lines,
     parquet,
+    prompt_lines,
     webdataset,
 )
 from datamodules.sources.records import ReadContext, ReadOptions
+from datamodules.sources.table import TableSource
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,19 @@ _PACKED = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Excel", b"\x28\xb5\x2f\xf
 
 def open_images(data: object, image_root: str | Path | None, options: ReadOptions) -> ImageSource:
     """`data` is a file, a folder, a glob, a map-style data set, or a list of those."""
+    return ImageSource(_indexes(data, image_root, options))
+
+
+def open_prompts(data: object, options: ReadOptions) -> TableSource:
+    """The same, except that a list of strings holds the prompts themselves."""
+    if isinstance(data, Sequence) and not isinstance(data, str) and len(data):
+        data = [{"prompt": row} if isinstance(row, str) else row for row in data]
+    return TableSource(_indexes(data, None, options))
+
+
+def _indexes(
+    data: object, image_root: str | Path | None, options: ReadOptions
+) -> list[IndexedFile]:
     root = None if image_root is None else DataPath.of(image_root, options.storage)
     if root is not None and not root.is_folder():
         raise DataError(f"image_root {root} is not a folder. Check the path.")
@@ -56,11 +71,11 @@ def open_images(data: object, image_root: str | Path | None, options: ReadOption
                 log.warning(error)
     if not indexed:
         raise empty
-    return ImageSource(indexed)
+    return indexed
 
 
 def index_file(path: DataPath, options: ReadOptions) -> IndexedFile:
-    version, reader = path.version(), _reader_for(path)
+    version, reader = path.version(), _reader_for(path, options)
     indexed = IndexedFile.cached(str(path), path, state_of([path]), partial(reader, path), options)
     if reader is webdataset.read:  # read in place
         indexed.container = FileContainer(path, path, version)
@@ -80,6 +95,8 @@ def _index(item: object, root: DataPath | None, options: ReadOptions) -> Indexed
             dataset.open_dataset(item, options),
             root or DataPath.of(".", options.storage),
         )
+    elif item.is_folder() and options.prompts_only:
+        raise DataError(f"{item} is a folder. Name the file that holds the prompts.")
     elif item.is_folder():
         indexed = while_away(
             partial(_index_folder, item, options),
@@ -89,7 +106,8 @@ def _index(item: object, root: DataPath | None, options: ReadOptions) -> Indexed
         base = item  # whatever image_root says: the captions are those of the images found here
     else:
         indexed, base = index_file(item, options), root or item.parent
-    indexed.find_root(base)
+    if not options.prompts_only:
+        indexed.find_root(base)
     if repeats := indexed.info.repeats:
         log.warning(f"{item}: folders named REPEATS_NAME add {repeats} repeats of images.")
     return indexed
@@ -103,7 +121,9 @@ def _index_folder(folder: DataPath, options: ReadOptions) -> IndexedFile:
     return indexed
 
 
-def _reader_for(path: DataPath) -> Callable[[DataPath, ReadContext], IndexRows]:
+def _reader_for(
+    path: DataPath, options: ReadOptions
+) -> Callable[[DataPath, ReadContext], IndexRows]:
     start = path.read(0, 512)
     suffix = path.suffix.lower()
     if start.startswith(b"PAR1"):
@@ -119,6 +139,8 @@ def _reader_for(path: DataPath) -> Callable[[DataPath, ReadContext], IndexRows]:
     if suffix in SUFFIXES:
         raise DataError(f"{path} is an image. Name its folder, or a manifest that lists it.")
     text = head(path).lstrip()
+    if options.prompts_only and suffix not in prompt_lines.TABLES and not text.startswith('{"'):
+        return prompt_lines.read
     if json_document.begins(text, suffix):
         return json_document.read
     if journeydb.begins(text):

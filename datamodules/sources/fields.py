@@ -42,6 +42,8 @@ class ImageField:
 
     name: str
     arrays: tuple[ArrayField, ...]  # what there is of it: pixels, moments, ...
+    is_mask: bool = False  # it has one channel
+    is_aligned: bool = False  # with the first image, pixel for pixel, if it has the same shape
 
     @property
     def is_target(self) -> bool:
@@ -63,11 +65,26 @@ class ImageField:
 
 
 @dataclass(frozen=True)
+class ColumnField:
+    """One of the user's columns, which is passed on to the batch."""
+
+    key: str
+    column: str
+    kind: str  # "bool", "int" or "float" become tensors; "text" and "texts" stay in a list
+    shape: tuple[int, ...] = ()
+
+    @property
+    def dtype(self) -> str | None:
+        return {"bool": "bool", "int": "int64", "float": "float32"}.get(self.kind)
+
+
+@dataclass(frozen=True)
 class Fields:
     images: tuple[ImageField, ...]  # a record's images are numbered in this order, by `slot`
     text_arrays: tuple[ArrayField, ...] = ()  # what there is of each caption, beside its words
     has_prompts: bool = True  # whether the words are there
     has_labels: bool = False
+    columns: tuple[ColumnField, ...] = ()
 
     @cached_property
     def batch_arrays(self) -> dict[str, ArrayField]:
@@ -76,7 +93,7 @@ class Fields:
         arrays |= {array.name: array for array in self.text_arrays}
         if self.has_labels:
             arrays["labels"] = ArrayField("labels", "int64")
-        return arrays
+        return arrays | {c.key: ArrayField(c.key, c.dtype) for c in self.columns if c.dtype}
 
 
 class Text(NamedTuple):

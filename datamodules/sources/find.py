@@ -102,11 +102,16 @@ def _inside(folder: DataPath, options: ReadOptions) -> list[DataPath]:
 def _of_split(names: list[str], options: ReadOptions) -> list[str]:
     """Where names tell splits apart, only those of the split that is being read."""
     marks = {name: _split_of(name) for name in names}
-    if options.split == "val" and set(marks.values()) == {"train"}:
-        log.warning(f"val= finds only training data ({names[0]}), and validates on that.")
+    if options.split != "train" and set(marks.values()) == {"train"}:
+        log.warning(f"{options.split}= finds only training data ({names[0]}), and uses that.")
     if len(set(marks.values())) < 2:
         return names
-    for wanted in [("train", None)] if options.split == "train" else [("val",), ("test",)]:
+    preferences: dict[str, list[tuple[str | None, ...]]] = {
+        "train": [("train", None)],
+        "val": [("val",), ("test",)],
+        "test": [("test",)],
+    }
+    for wanted in preferences.get(options.split, ()):
         if chosen := [name for name, mark in marks.items() if mark in wanted]:
             if options.split == "train" and "train" not in marks.values():
                 others = ", ".join([name for name in names if marks[name]][:5])

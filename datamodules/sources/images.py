@@ -1,15 +1,12 @@
 """Images with text, or pairs of them, in any layout."""
 
-import hashlib
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from datamodules.errors import DataError
 from datamodules.io.notices import notice
@@ -17,15 +14,18 @@ from datamodules.io.storage import DataPath
 from datamodules.io.witnesses import Witnesses, sampled
 from datamodules.sources.containers import Outdated
 from datamodules.sources.fields import DECODED, SINGLE, Fields, ImageField
+from datamodules.sources.filters import Condition
 from datamodules.sources.headers import Picture
 from datamodules.sources.indexed import IndexedFile
 from datamodules.sources.sizes import MISSING, sizes_of
+from datamodules.sources.table import TableSource, joined, number_values
+
+SIDES = ("height", "width")  # in filters, these are the image's own
 
 
-class ImageSource:
-    """The records of one or more indexed files, end to end."""
-
+class ImageSource(TableSource):
     def __init__(self, indexes: Sequence[IndexedFile]) -> None:
+        super().__init__(indexes)
         first = indexes[0]
         for indexed in indexes:
             if _fields(indexed) != _fields(first):
@@ -33,16 +33,9 @@ class ImageSource:
                     f"{first.name} and {indexed.name} cannot share batches: only one of them has "
                     "class labels or reference images. Train on them separately."
                 )
-        self.indexes, self.limits, self.fields = list(indexes), first.limits, _fields(first)
+        self.fields = _fields(first)
         self.classes = sorted({name for indexed in indexes for name in indexed.info.classes})
-        self.name = first.name + (f" and {len(indexes) - 1} more" if indexes[1:] else "")
-        self.layout = ", ".join(dict.fromkeys(indexed.info.layout for indexed in indexes))
-        self.digest = hashlib.sha256("".join(own.digest for own in indexes).encode()).hexdigest()
-        self._starts = [0, *accumulate(map(len, indexes))]
         self._witnesses = Witnesses(self._sampled_files())
-
-    def __len__(self) -> int:
-        return self._starts[-1]
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_sizes"}
@@ -51,10 +44,10 @@ class ImageSource:
     def left_out(self) -> Counter[str]:
         files = Counter(ranking for indexed in self.indexes for ranking in indexed.info.rankings)
         own = {
-            "whose image is absent": int(np.count_nonzero(~self.usable())),
+            "whose image is absent": int(np.count_nonzero(self._absent())),
             "rankings in part, as pairs do not span files": sum(n > 1 for n in files.values()),
         }
-        return sum((indexed.info.left_out for indexed in self.indexes), Counter(own))
+        return Counter(own) + super().left_out
 
     def picture(self, index: int, slot: int) -> Picture:
         while True:
@@ -63,10 +56,6 @@ class ImageSource:
                 return indexed.fetch(indexed.ref(row, slot), self._witnesses)
             except Outdated:
                 self.indexes[bisect_right(self._starts, index) - 1] = indexed.renewed()
-
-    def captions(self, index: int) -> list[str]:
-        indexed, row = self._locate(index)
-        return indexed.table["captions"][row].as_py()
 
     def label(self, index: int) -> int:
         if not self.fields.has_labels:
@@ -96,20 +85,17 @@ class ImageSource:
         return f"{indexed.name}, {indexed.info.unit} {indexed.table['number'][row]}: {file}"
 
     def usable(self) -> np.ndarray:
-        if not any(indexed.info.partial for indexed in self.indexes):
-            return np.ones(len(self), bool)
-        return ~((self._sizes[:, 0] == MISSING) & self._may_lack_images())
+        return super().usable() & ~self._absent()
 
     def files(self) -> list[pa.ChunkedArray]:
         slots = range(len(self.fields.images))
-        return [_joined([indexed.file_names(slot) for indexed in self.indexes]) for slot in slots]
+        return [joined([indexed.file_names(slot) for indexed in self.indexes]) for slot in slots]
 
     def groups(self) -> np.ndarray:
         """Pairs are grouped by prompt, single images by file."""
-        if self.fields.images[0].name == SINGLE:
-            return number_values(self.files()[0])
-        prompts = [pc.list_element(indexed.table["captions"], 0) for indexed in self.indexes]
-        return number_values(_joined(prompts))
+        if self.fields.images[0].name != SINGLE:
+            return super().groups()
+        return number_values(joined([indexed.file_names(0) for indexed in self.indexes]))
 
     def sizes(self) -> np.ndarray:
         return np.maximum(self._sizes, 0)
@@ -134,21 +120,20 @@ class ImageSource:
             refs = (indexed.ref(row, slot) for slot in range(len(self.fields.images)))
             yield from (indexed.root / ref.path for ref in refs if ref.offset < 0)
 
-    def _locate(self, index: int) -> tuple[IndexedFile, int]:
-        at = bisect_right(self._starts, index) - 1
-        return self.indexes[at], int(index) - self._starts[at]
+    def _absent(self) -> np.ndarray:
+        if not any(indexed.info.partial for indexed in self.indexes):
+            return np.zeros(len(self), bool)
+        return (self._sizes[:, 0] == MISSING) & self._may_lack_images()
 
-
-def number_values(values: pa.ChunkedArray) -> np.ndarray:
-    """Equal values get equal numbers, counted in order of first appearance."""
-    encoded = values.cast(pa.large_string()).dictionary_encode()
-    return np.concatenate([chunk.indices.to_numpy() for chunk in encoded.chunks])
-
-
-def _joined(columns: list[pa.ChunkedArray]) -> pa.ChunkedArray:
-    return pa.chunked_array([chunk for column in columns for chunk in column.chunks])
+    def _cells_for(self, condition: Condition) -> pa.ChunkedArray:
+        if condition.column not in SIDES:
+            return super()._cells_for(condition)
+        sides = self._sizes[:, SIDES.index(condition.column)]
+        return pa.chunked_array([pa.array(sides, mask=sides <= 0)])
 
 
 def _fields(indexed: IndexedFile) -> Fields:
-    images = tuple(ImageField(name, DECODED) for name in indexed.info.images)
-    return Fields(images, has_labels=bool(indexed.info.classes))
+    info = indexed.info
+    images = [ImageField(name, DECODED) for name in info.images]
+    images += [ImageField(name, DECODED, mask, True) for name, mask in info.extra_images.items()]
+    return Fields(tuple(images), has_labels=bool(info.classes))

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError
-from datamodules.sources.records import IndexRow, ReadContext, to_columns
+from datamodules.sources.records import WEIGHTS, IndexRow, ReadContext, to_columns
 
 IndexRows = Iterable[IndexRow | pa.RecordBatch]  # a reader may give whole columns where it can
 
@@ -19,10 +19,10 @@ IndexRows = Iterable[IndexRow | pa.RecordBatch]  # a reader may give whole colum
 def write_index(records: IndexRows, context: ReadContext, sink: IO[bytes]) -> str:
     """Writes an Arrow stream to `sink`, a piece at a time, and returns the digest."""
     digest, writer = _Digest(), None
-    for batch in _batches(records):
+    for batch in _batches(records, context):
         if writer is None:
             writer = pa.ipc.new_stream(sink, batch.schema)
-        digest.update(batch)
+        digest.update(batch, len(context.info.images))
         writer.write_batch(batch)
     if writer is None:
         reasons = "".join(f" ({n} {why})" for why, n in context.info.left_out.items())
@@ -38,11 +38,11 @@ class NoRecords(DataError):
     """A file is sound but empty, which is no fault in one shard among many."""
 
 
-def _batches(records: IndexRows) -> Iterator[pa.RecordBatch]:
+def _batches(records: IndexRows, context: ReadContext) -> Iterator[pa.RecordBatch]:
     for are_rows, run in groupby(records, lambda each: isinstance(each, IndexRow)):
         if are_rows:
             while piece := list(islice(run, 20_000)):
-                yield to_columns(piece)
+                yield to_columns(piece, context.options.wanted)
         else:
             yield from run
 
@@ -56,14 +56,15 @@ class _Digest:
     def __init__(self) -> None:
         self._hashes = defaultdict(hashlib.sha256)  # type: ignore[var-annotated]
 
-    def update(self, batch: pa.RecordBatch) -> None:
+    def update(self, batch: pa.RecordBatch, images: int) -> None:
         self._add("captions", pc.list_value_length(batch["captions"]).to_numpy())
         self._add_text("text", batch["captions"].flatten())
-        for name in batch.schema.names:
-            if name.startswith("path"):
-                self._add_text(name, _portable(batch[name]))
-            elif name.startswith(("length", "label")):
-                self._add(name, batch[name].to_numpy())
+        self._add("label", batch["label"].to_numpy())
+        for slot in range(images):
+            self._add_text(f"path{slot}", _portable(batch[f"path{slot}"]))
+            self._add(f"length{slot}", batch[f"length{slot}"].to_numpy())
+        if WEIGHTS in batch.schema.names:
+            self._add(WEIGHTS, batch[WEIGHTS].flatten().to_numpy())
 
     def hexdigest(self) -> str:
         return hashlib.sha256(b"".join(h.digest() for h in self._hashes.values())).hexdigest()

@@ -20,6 +20,7 @@ from datamodules.io.storage import DataPath, TooLarge
 from datamodules.io.witnesses import Witnesses
 from datamodules.sources.containers import Container, FileContainer
 from datamodules.sources.embedded import IMAGES, INDEX, EmbeddedImages
+from datamodules.sources.fields import REFERENCE
 from datamodules.sources.headers import Picture
 from datamodules.sources.index import IndexRows, write_index
 from datamodules.sources.records import ImageRef, IndexInfo, ReadContext, ReadOptions
@@ -134,6 +135,7 @@ class IndexedFile:
             refs = (self.ref(row, 0) for row in rows)
             if any(ref.offset >= 0 or (root / ref.path).is_file() for ref in refs):
                 self.root = root
+                self._check_extra_images(rows)
                 return
         remedy = "Set image_root to the folder that its paths start from."
         if "://" in first.path:
@@ -144,6 +146,18 @@ class IndexedFile:
             f"{self.name}: none of its images was found. The first should be "
             f"{roots[0] / first.path}. {remedy}"
         )
+
+    def _check_extra_images(self, rows: list[int]) -> None:
+        for slot, name in enumerate(self.info.extra_images, len(self.info.images)):
+            refs = (self.ref(row, slot) for row in rows)
+            if not any(ref.offset >= 0 or (self.root / ref.path).is_file() for ref in refs):
+                remedy = "Correct extra_images"
+                if name == REFERENCE:
+                    remedy = 'Correct the paths, or ignore them with columns={"ref_img_path": ""}'
+                raise DataError(
+                    f'{self.name}: none of its "{name}" images was found. The first should be '
+                    f"{self.file_name(self.ref(0, slot))}. {remedy}."
+                )
 
 
 def folders_of(paths: pa.ChunkedArray) -> pa.ChunkedArray:

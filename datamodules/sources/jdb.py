@@ -40,7 +40,8 @@ class JDBSource(FeatureSource):
             raise DataError(f"{root} must hold img_text_pair.jsonl and features/. Check the path.")
         self.name, self.limits, self._folder = str(root), limits, folders[0]
         self.resolution, self.text_encoder = resolution, text_encoder
-        indexed = index_file(manifest, ReadOptions(limits=limits, storage=root.storage))
+        options = ReadOptions(columns={"ref_img_path": ""}, limits=limits, storage=root.storage)
+        indexed = index_file(manifest, options)
         indexed.root = root / "imgs"
         if load_images:
             if not (root / "imgs").is_folder():

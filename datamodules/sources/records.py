@@ -10,9 +10,11 @@ import pyarrow as pa
 from datamodules.errors import DataError
 from datamodules.io.limits import Limits
 from datamodules.io.storage import Storage
-from datamodules.sources.fields import SINGLE
+from datamodules.sources.fields import REFERENCE, SINGLE
+from datamodules.sources.wanted import Wanted
 
 UNKNOWN = (0, 0)
+CELLS, WEIGHTS = "cells of ", "weights"  # in the names of an index's columns
 
 
 class NoPairs(DataError):
@@ -36,6 +38,9 @@ class IndexRow(NamedTuple):
     captions: list[str]
     size: tuple[int, int] = UNKNOWN  # (height, width) of the first image, as the data states it
     label: int = -1
+    extra_images: tuple[ImageRef, ...] = ()  # in the order of `IndexInfo.extra_images`
+    cells: tuple[str | None, ...] = ()  # of the wanted columns
+    weights: list[float] | None = None  # of the captions
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ class ReadOptions:
     split: str = "train"
     columns: Mapping[str, str] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
+    wanted: Wanted = field(default_factory=Wanted)
+    prompts_only: bool = False
     storage: Storage = field(default=Storage(), repr=False)  # the cache knows the rest by repr()
 
 
@@ -55,11 +62,15 @@ class IndexInfo:
 
     layout: str = ""
     images: list[str] = field(default_factory=list)  # the names of each record's images
+    # Each other image's name, and whether it is a mask. They are not in the digest.
+    extra_images: dict[str, bool] = field(default_factory=dict)
+    kinds: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # of the wanted columns
     unit: str = "line"  # what `IndexRow.number` counts; empty if it means nothing to the user
     folders: list[str] = field(default_factory=lambda: ["", "imgs", "images"])  # of the images
     partial: bool = False  # absent images are normal, and are left out
     classes: list[str] = field(default_factory=list)  # what labels count
     rankings: list[int] = field(default_factory=list)  # hashes of those with a row for each image
+    may_vary: bool = False  # it is an object, whose code may give other captions each time
     repeats: int = 0  # records that are copies of another
     left_out: Counter[str] = field(default_factory=Counter)
 
@@ -74,8 +85,15 @@ class ReadContext:
     embed: Callable[[Any, str, int], ImageRef]
     info: IndexInfo = field(default_factory=IndexInfo)
 
+    def __post_init__(self) -> None:
+        self.info.extra_images = {image.name: image.is_mask for image in self.options.wanted.images}
+        self._declared: tuple[str, ...] | None = None
+
+    def where(self, number: int) -> str:
+        return f"{self.name}, {self.info.unit or 'record'} {number}"
+
     def error(self, number: int, message: str) -> DataError:
-        return DataError(f"{self.name}, {self.info.unit or 'record'} {number}: {message}")
+        return DataError(f"{self.where(number)}: {message}")
 
     @property
     def limits(self) -> Limits:
@@ -83,13 +101,16 @@ class ReadContext:
 
     def declare_images(self, number: int, *names: str) -> None:
         """Says which images a record has. All must have the same."""
-        if not self.info.images:
-            self.info.images = list(names)
-        elif self.info.images != list(names):
+        if self._declared is None:
+            self._declared, self.info.images = names, list(names)
+            if names == (SINGLE, REFERENCE):  # not in the digest, where checkpoints do not have it
+                self.info.images = [SINGLE]
+                self.info.extra_images = {REFERENCE: False} | self.info.extra_images
+        elif self._declared != names:
             raise self.error(
                 number,
-                "some pairs have a reference image and some have none, so they cannot share a "
-                "batch. Put them in two manifests.",
+                "some records have a reference image and some have none, so they cannot share a "
+                'batch. Put them in two manifests, or ignore it with columns={"ref_img_path": ""}.',
             )
 
     def single_images(self, layout: str) -> None:
@@ -99,7 +120,7 @@ class ReadContext:
             raise NoPairs(f"{self.name} holds no pairs ({layout}). Use ImageTextDataModule.")
 
 
-def schema(images: int) -> pa.Schema:
+def schema(images: int, wanted: Wanted) -> pa.Schema:
     """The index's columns, for records of so many images."""
     fields = [("number", pa.int64()), ("captions", pa.list_(pa.string()))]
     fields += [(name, pa.int32()) for name in ("height", "width", "label")]
@@ -109,19 +130,25 @@ def schema(images: int) -> pa.Schema:
             (f"offset{n}", pa.int64()),
             (f"length{n}", pa.int64()),
         ]
-    return pa.schema(fields)
+    fields += [(CELLS + column, pa.string()) for column in wanted.columns]
+    return pa.schema(fields + [(WEIGHTS, pa.list_(pa.float64()))] * bool(wanted.prompts))
 
 
-def to_columns(records: list[IndexRow]) -> pa.RecordBatch:
-    numbers, images, captions, sizes, labels = zip(*records, strict=True)
-    sizes = [size if all(size) else own[0].size for size, own in zip(sizes, images, strict=True)]  # type: ignore[assignment]
+def to_columns(records: list[IndexRow], wanted: Wanted) -> pa.RecordBatch:
+    numbers, images, captions, sizes, labels, extras, cells, weights = zip(*records, strict=True)
+    sizes = tuple(
+        size if all(size) or not own else own[0].size
+        for size, own in zip(sizes, images, strict=True)
+    )
     columns: list[Any] = [numbers, captions, *zip(*sizes, strict=True), labels]
-    for refs in zip(*images, strict=True):
+    slots = [*zip(*images, strict=True), *zip(*extras, strict=True)]
+    for refs in slots:
         columns += list(zip(*refs, strict=True))[:3]
+    columns += [*zip(*cells, strict=True), *[weights] * bool(wanted.prompts)]
     try:
-        return pa.record_batch(columns, schema=schema(len(images[0])))
+        return pa.record_batch(columns, schema=schema(len(slots), wanted))
     except UnicodeEncodeError:  # JSON can spell half an emoji, which UTF-8 cannot
-        return pa.record_batch(_mended(columns), schema=schema(len(images[0])))
+        return pa.record_batch(_mended(columns), schema=schema(len(slots), wanted))
 
 
 def _mended(value: Any) -> Any:

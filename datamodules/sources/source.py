@@ -24,7 +24,7 @@ class Source(Protocol):
         """How many rows of the user's data are not used, by reason."""
 
     def usable(self) -> np.ndarray:
-        """For each record, False if it is known to be absent."""
+        """For each record, False if it is known to be absent, or a filter leaves it out."""
 
     def describe(self, index: int, slot: int = 0) -> str:
         """Where the user finds this record, or one image of a pair."""

@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any
 
 import pyarrow as pa
@@ -11,8 +12,10 @@ from datamodules.errors import DataError, gist
 from datamodules.io.limits import Limits
 from datamodules.io.storage import DataPath
 from datamodules.io.text import read_text
+from datamodules.sources.fields import ColumnField
+from datamodules.sources.records import CELLS, WEIGHTS
 
-FORMAT, VERSION = "t2i-store", 1
+FORMAT, VERSION = "t2i-store", 2  # a store that needs nothing new is still written as version 1
 INFO = "store.json"
 MARKER = ".t2i-store"  # the folder is ours, finished or not
 # Every other file is named by its own checksum, so it is never changed, only added or removed.
@@ -48,9 +51,21 @@ class StoreInfo:
     encoders: dict[str, dict[str, Any]]
     preprocessing: dict[str, Any]
     recipe: dict[str, Any]  # how to open the source again, to see whether it has changed
+    # From version 2 on:
+    columns: dict[str, dict[str, Any]] = field(default_factory=dict)  # "kind" and "shape", by key
+    has_weights: bool = False  # of the captions
+    has_extra_images: bool = False
+
+    @property
+    def column_fields(self) -> tuple[ColumnField, ...]:
+        own = self.columns.items()
+        return tuple(ColumnField(key, key, c["kind"], tuple(c["shape"])) for key, c in own)
 
     def dumps(self) -> str:
-        return json.dumps({"format": FORMAT, "version": VERSION, **vars(self)}, indent=1) + "\n"
+        newer = {each.name for each in fields(self) if _has_default(each)}
+        content = {name: value for name, value in vars(self).items() if value or name not in newer}
+        version = VERSION if newer & content.keys() else 1
+        return json.dumps({"format": FORMAT, "version": version, **content}, indent=1) + "\n"
 
     @classmethod
     def read(cls, root: DataPath) -> "StoreInfo":
@@ -64,12 +79,15 @@ class StoreInfo:
             raise DataError(f"{root} is not a packed store: it has no {INFO}. Check the path.")
         try:
             content = json.loads(read_text(path, Limits()))
-            if content["format"] == FORMAT and content["version"] != VERSION:
+            if content["format"] == FORMAT and content["version"] not in range(1, VERSION + 1):
                 raise NewerStore(
                     f"{path} is of format version {content['version']}, and this release reads "
-                    f"version {VERSION}. Upgrade t2i-datamodules."
+                    f"up to version {VERSION}. Upgrade t2i-datamodules."
                 )
-            info = cls(**{field.name: content[field.name] for field in fields(cls)})
+            names = (
+                own.name for own in fields(cls) if own.name in content or not _has_default(own)
+            )
+            info = cls(**{name: content[name] for name in names})
             info.validate()
         except DataError:
             raise
@@ -83,6 +101,23 @@ class StoreInfo:
         for name in {self.prompts, *self.shards, *indexes, *self.bytes}:
             if not CONTENT.fullmatch(name) or name not in self.bytes:
                 raise ValueError(f"{name!r} is not a file of the store")
+
+
+def _has_default(own: Field) -> bool:
+    return own.default is not MISSING or own.default_factory is not MISSING
+
+
+def records_schema(columns: Sequence[ColumnField], has_weights: bool) -> pa.Schema:
+    own = [(CELLS + column.key, _arrow_type(column)) for column in columns]
+    return pa.schema([*RECORDS, *own, *[(WEIGHTS, pa.list_(pa.float64()))] * has_weights])
+
+
+def _arrow_type(column: ColumnField) -> pa.DataType:
+    """A list of numbers is flat, whatever its shape."""
+    if column.dtype is None:
+        return pa.string() if column.kind == "text" else pa.list_(pa.string())
+    element = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64()}[column.kind]
+    return pa.list_(element) if column.shape else element
 
 
 def is_store(root: DataPath) -> bool:

@@ -1,8 +1,10 @@
 """Opens a store: the indexes in memory, the shards mapped as they are needed."""
 
 import hashlib
+import math
 from collections import Counter
 from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +14,8 @@ import pyarrow.parquet as pq
 from datamodules.errors import DataError
 from datamodules.io.storage import DataPath
 from datamodules.plan.buckets import Buckets
-from datamodules.sources.fields import IMAGE_ARRAYS, TEXT_ARRAYS, Fields, ImageField, Text
+from datamodules.sources.fields import IMAGE_ARRAYS, PIXELS, TEXT_ARRAYS, Fields, ImageField, Text
+from datamodules.sources.records import CELLS, WEIGHTS
 from datamodules.store.info import INFO, StoreInfo
 from datamodules.store.shards import KEYS, tensors_in
 
@@ -114,6 +117,9 @@ class StoredSplit:
         self.prompt_ids = pc.list_flatten(index["prompts"]).to_numpy()
         counts = self._spread(pc.list_value_length(index["prompts"]).to_numpy())
         self.prompt_starts = np.concatenate([[0], np.cumsum(counts)])
+        info = store.info
+        own = [*(CELLS + key for key in info.columns), *[WEIGHTS] * info.has_weights]
+        self._cells = store.table(self._file, own).combine_chunks() if own else None
         self.fields = self._declared_fields()
 
     def __len__(self) -> int:
@@ -136,6 +142,34 @@ class StoredSplit:
     def sizes(self) -> np.ndarray | None:
         return self._sizes if self._sizes.any() else None
 
+    def columns(self, index: int) -> dict[str, Any]:
+        values = {field.key: self._cell(CELLS + field.key, index) for field in self.fields.columns}
+        for field in self.fields.columns:
+            if field.shape:
+                values[field.key] = np.array(values[field.key], field.dtype).reshape(field.shape)
+        return values
+
+    def caption_weights(self, index: int) -> list[float] | None:
+        return self._cell(WEIGHTS, index) if self.store.info.has_weights else None
+
+    @cached_property
+    def crop_step(self) -> int:
+        """What a crop's offsets must be multiples of, for all of a record's grids to agree."""
+        assert self.store.buckets is not None
+        first = self.records[0]
+        _, width = self.store.buckets.sizes[self.bucket_of[first]]
+        strides = (
+            width // self.store.item(*self.places[first, slot, 0])[array.name].shape[-1]
+            for slot, image in enumerate(self.fields.images)
+            for array in image.arrays
+            if array.is_grid
+        )
+        return math.lcm(*strides)
+
+    def _cell(self, name: str, index: int) -> Any:
+        assert self._cells is not None
+        return self._cells[name][int(self.records.searchsorted(np.int32(index)))].as_py()
+
     def content_hashes(self) -> dict[int, str]:
         hashes = self.store.table(self._file, ["hash"])["hash"].to_pylist()
         return dict(zip(self.records.tolist(), hashes, strict=True))
@@ -146,13 +180,15 @@ class StoredSplit:
         for slot, suffix in enumerate(self.store.info.roles):
             stored = self.store.item(*self.places[first, slot, 0])
             arrays = tuple(array for array in IMAGE_ARRAYS if array.name in stored)
-            images.append(ImageField(suffix.removeprefix("_"), arrays))
+            is_mask = PIXELS.name in stored and len(stored[PIXELS.name]) == 1
+            images.append(ImageField(suffix.removeprefix("_"), arrays, is_mask))
         text = self.store.text(self.prompt_ids[0])
         return Fields(
             tuple(images),
             tuple(array for array in TEXT_ARRAYS if array.name in text.arrays),
             has_prompts=text.prompt is not None,
             has_labels=bool(self.labels[first] >= 0),
+            columns=self.store.info.column_fields,
         )
 
     @cached_property

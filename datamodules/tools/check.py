@@ -12,10 +12,13 @@ from datamodules.datasets.base import Dataset
 from datamodules.datasets.split import Split
 from datamodules.errors import BadRecord, DataError
 from datamodules.load.collate import Buffers
+from datamodules.load.geometry import have_one_shape
+from datamodules.load.transforms import TransformError
 from datamodules.pack.recipe import stale
 from datamodules.plan.summary import fit
 from datamodules.runtime.workers import Workers
 from datamodules.sources.fields import LOSER, WINNER
+from datamodules.sources.headers import upright_size
 from datamodules.sources.images import ImageSource
 from datamodules.store.reader import DamagedStore, Store
 from datamodules.store.shards import is_intact
@@ -57,7 +60,7 @@ def inspect_records(dataset: Dataset, workers: int) -> Iterator[Problem]:
                         )
                         found.append(_Finding("warning", "in train and val", message, 0))
                     for severity, kind, message, slot in found:
-                        file = files[slot][index].as_py()
+                        file = files[slot][index].as_py() if files else None
                         yield Problem(severity, kind, message, name, index, file)
 
 
@@ -88,13 +91,15 @@ class _Inspector:
             batch, _ = self.split.load(self.split.alone(index), 0, training=False, stand_ins=False)
         except BadRecord as error:
             return [_Finding("error", error.kind, str(error), error.slot)], []
+        except TransformError as error:
+            return [_Finding("error", "transform", str(error), 0)], []
         hashes = {
             image.name: hashlib.sha256(batch[key].numpy().tobytes()).digest()[:12]
             for image in self.split.source.fields.images
             for key, array in image.batch_arrays.items()
             if image.is_target and array.is_grid
         }
-        found = [*self._geometry(index, batch), *self._text(batch)]
+        found = [*self._geometry(index, batch), *self._extra_images(index), *self._text(batch)]
         if WINNER in hashes and hashes[WINNER] == hashes[LOSER]:
             found.append(("identical pair", "winner and loser are the same. Remove the pair.", 0))
         describe = self.split.source.describe
@@ -126,6 +131,19 @@ class _Inspector:
                 text = f"cropping takes {lost:.0%} of {width}x{height}."
                 remedy = "Give it the winner's shape" if slot else "Add a bucket of that shape"
                 yield "heavy cropping", f"{text} {remedy}, or exclude it.", slot
+
+    def _extra_images(self, index: int) -> Iterator[tuple[str, str, int]]:
+        source = self.split.source
+        for slot, image in enumerate(source.fields.images):
+            if image.is_aligned and isinstance(source, ImageSource):
+                pictures = (source.picture(index, each) for each in (0, slot))
+                first, own = (upright_size(picture, source.limits) for picture in pictures)
+                if not have_one_shape(own, first):
+                    text = (
+                        f"its aspect ratio ({own[1]}x{own[0]}) is not that of its target "
+                        f"({first[1]}x{first[0]}), so their crops show different parts. Resize it."
+                    )
+                    yield "other aspect ratio", text, slot
 
     def _text(self, batch: dict[str, Any]) -> Iterator[tuple[str, str, int]]:
         (captions,) = batch.get("captions", [[]])

@@ -21,8 +21,8 @@ _FONTS = (
 def contact_sheet(cells: Sequence[Cell], title: str = "") -> Image.Image:
     """Pictures are (3,H,W), uint8 or float in [0, 1]."""
     strips = [[_thumbnail(picture) for picture in pictures] for pictures, _ in cells]
-    width = max(len(strip) for strip in strips) * (_SIDE + 2) - 2
-    picture_height = max(image.height for strip in strips for image in strip)
+    width = max(1, *map(len, strips)) * (_SIDE + 2) - 2
+    picture_height = max((image.height for strip in strips for image in strip), default=0)
     texts = [
         [(line, "black") for line in _wrap(prompt, width, _PROMPT_LINES)]
         + [(line, "#555555") for note in notes for line in _wrap(note, width, 2)]

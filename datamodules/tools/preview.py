@@ -12,6 +12,7 @@ from torch import Tensor
 from datamodules.datasets.base import Dataset
 from datamodules.datasets.split import Split
 from datamodules.errors import DataError
+from datamodules.load.batch import image_suffixes, is_mask
 from datamodules.plan.position import Position, differences, find_state, read_state
 from datamodules.plan.steps import Step
 from datamodules.sources.fields import LOSER, REFERENCE, WINNER
@@ -82,13 +83,20 @@ class Painter:
 
     def _cell(self, batch: dict[str, Any], row: int, split: Split) -> Cell:
         index, pictures, notes = int(batch["indices"][row]), [], []
-        for slot, image in enumerate(split.source.fields.images):
-            keys = {name: name + image.suffix for name in ("images", "latents", "image_tokens")}
+        declared = [image.suffix for image in split.source.fields.images]
+        for slot, suffix in enumerate(dict.fromkeys(declared + image_suffixes(batch))):
+            keys = {name: name + suffix for name in ("images", "latents", "image_tokens")}
             own = {name: batch[key][row : row + 1] for name, key in keys.items() if key in batch}
             shown, remark = self._pictures(own, split)
             pictures += [picture[0] for picture in shown]
-            name = _NAMES.get(image.name, image.name or f"#{index}")
-            notes.append(f"{name} {_short(split.source.describe(index, slot))}{remark}")
+            name = _NAMES.get(suffix[1:], suffix[1:] or f"#{index}")
+            where = (
+                _short(split.source.describe(index, slot)) if slot < len(declared) else "(added)"
+            )
+            notes.append(f"{name} {where}{remark}")
+        for key in (column.key for column in split.source.fields.columns):
+            value = batch[key][row]
+            notes.append(f"{key}: {value.numpy() if torch.is_tensor(value) else value!s}")
         prompt = batch["prompts"][row] if "prompts" in batch else "(embedding only)"
         return pictures, ["(text dropped)" if batch["text_dropped"][row] else prompt, *notes]
 
@@ -97,8 +105,8 @@ class Painter:
         """What there is to show of one image, and a remark on it."""
         pictures, remark = [], ""
         if "images" in one:
-            pictures.append(images := one["images"])
-            if self.vqgan:
+            pictures.append(images := one["images"].expand(-1, 3, -1, -1))
+            if self.vqgan and not is_mask(one["images"]):
                 pictures.append(again := self.vqgan.decode(self.vqgan.encode(one)["image_tokens"]))
                 remark = f", PSNR {-10 * (again - images / 255).square().mean().log10():.1f} dB"
         if "image_tokens" in one:

@@ -28,7 +28,8 @@ SHAPES = {
     "Pick-a-Pic": ("jpg_0 jpg_1 label_0 prompt", "label_1 has_label are_different"),
     "preferences": ("human_preference img_path prompt", ""),
     "rankings": ("rank img_path prompt", "prompt_id width height"),
-    "images with text": ("img_path prompt", "width height"),
+    "images with text": ("img_path prompt", "ref_img_path width height"),
+    "prompts": ("prompt", ""),
 }
 
 
@@ -50,7 +51,8 @@ def chosen_columns(columns: Mapping[str, str] | None) -> dict[str, str]:
 
 
 def is_known(name: str, options: ReadOptions) -> bool:
-    return _field_of(name) is not None or plain(name) in map(plain, options.columns.values())
+    named = [*filter(None, options.columns.values()), *options.wanted.all_columns]
+    return _field_of(name) is not None or plain(name) in map(plain, named)
 
 
 def mentions_images(text: str, options: ReadOptions) -> bool:
@@ -61,8 +63,10 @@ def mentions_images(text: str, options: ReadOptions) -> bool:
 
 
 def choose_shape(row: Mapping[str, Any], options: ReadOptions) -> str:
+    if options.prompts_only:
+        return "prompts"
     present = {_field_of(name) for name in row} | set(options.columns)
-    paired = [shape for shape in list(SHAPES)[:-1] if SHAPES[shape][0].split()[0] in present]
+    paired = [shape for shape in list(SHAPES)[:-2] if SHAPES[shape][0].split()[0] in present]
     if "img_path_lose" in present:
         paired = ["pairs"]
     if not options.pairs:
@@ -72,7 +76,7 @@ def choose_shape(row: Mapping[str, Any], options: ReadOptions) -> str:
     if not paired:
         raise NoPairs(
             'no "img_path_win" and "img_path_lose", nor any other layout of pairs (found '
-            f"{_listed(row)}). Use ImageTextDataModule, or pass columns={{...}}."
+            f"{listed(row)}). Use ImageTextDataModule, or pass columns={{...}}."
         )
     return paired[0]
 
@@ -82,15 +86,19 @@ def match_columns(row: Mapping[str, Any], shape: str, chosen: Mapping[str, str])
     needed, optional = (fields.split() for fields in SHAPES[shape])
     matched: dict[str, str] = {}
     for field in (*needed, *optional):
+        if chosen.get(field) == "" and field in optional:
+            continue
         if field in chosen:
             found = [name for name in row if plain(name) == plain(chosen[field])]
         else:
             found = _best([name for name in row if _field_of(name) == field], field, row)
+            if shape == "images with text":  # outside pairs, a mere "ref" could be anything
+                found = [name for name in found if plain(name) != "ref"]
         if not found and field == "prompt" and field not in chosen:
             found = _only_other_text(row, matched)
         if len(found) > 1:
             raise DataError(
-                f'{_listed(found)} could each be the "{field}". Choose with '
+                f'{listed(found)} could each be the "{field}". Choose with '
                 f'columns={{"{field}": "{found[0]}"}}.'
             )
         if found:
@@ -99,7 +107,7 @@ def match_columns(row: Mapping[str, Any], shape: str, chosen: Mapping[str, str])
             name = chosen.get(field, field)
             close = nearest(name, (str(other) for other in row if _field_of(other) is None))
             raise DataError(
-                f'no "{name}" (found {_listed([close] if close else row)}). Rename the column, or '
+                f'no "{name}" (found {listed([close] if close else row)}). Rename the column, or '
                 f'pass columns={{"{field}": "{close or "NAME"}"}}.'
             )
     return matched
@@ -132,5 +140,5 @@ def _only_other_text(row: Mapping[str, Any], matched: dict[str, str]) -> list[st
     return possible if any(row[name] is not None for name in words) else []
 
 
-def _listed(names: Any) -> str:
+def listed(names: Any) -> str:
     return ", ".join(f'"{str(name)[:60]}"' for name in list(names)[:12]) or "nothing"

@@ -14,12 +14,21 @@ from tqdm import tqdm
 
 from datamodules.errors import BadRecord, DataError, gist
 from datamodules.io.failures import UnusableFile, failure, while_away
+from datamodules.io.notices import warn
 from datamodules.sources.fields import SINGLE
 from datamodules.sources.headers import Picture, size_if_readable
 from datamodules.sources.index import IndexRows, write_index
 from datamodules.sources.indexed import IndexedFile
 from datamodules.sources.layouts.rows import RowReader
 from datamodules.sources.records import ImageRef, IndexRow, ReadContext, ReadOptions
+from datamodules.sources.wanted import Wanted
+
+FROZEN_CAPTIONS = (
+    "A data set object's captions are read once, at set-up, so random ones stay frozen, and differ "
+    "between ranks and between runs. Have __getitem__ give fixed ones, or a list to choose from, "
+    "and vary them with prompt_transform."
+)
+_ROWS_READ_TWICE = 32
 
 
 class MapStyle(Protocol):
@@ -30,6 +39,8 @@ class MapStyle(Protocol):
 
 def open_dataset(dataset: Any, options: ReadOptions) -> IndexedFile:
     name = f"the {options.split} {type(dataset).__name__}"
+    if "pandas" in sys.modules and isinstance(dataset, sys.modules["pandas"].DataFrame):
+        dataset = _FrameRows({name: column.tolist() for name, column in dataset.items()})
     sized = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not sized or isinstance(dataset, Mapping):
         raise DataError(
@@ -54,25 +65,64 @@ def open_dataset(dataset: Any, options: ReadOptions) -> IndexedFile:
             try:
                 values = cells.row(row)
             except BadRecord:
-                if options.pairs:
+                reader.rows_read += 1
+                if options.pairs or options.prompts_only or options.wanted != Wanted():
                     context.info.left_out["unreadable"] += 1
                 else:  # it keeps its place, and loading reports it
-                    context.declare_images(row, SINGLE)
-                    yield IndexRow(row, (ImageRef(f"{row}/", row, 0),), [""])
+                    lost = ImageRef(f"{row}/", row, 0)
+                    others = (lost,) * len(context.info.extra_images)
+                    context.declare_images(row, SINGLE, *context.info.extra_images)
+                    yield IndexRow(row, (lost,), [""], extra_images=others)
                 continue
-            yield from reader.read(row, values)
+            records = reader.read(row, values)
+            if len(first_captions) < _ROWS_READ_TWICE:
+                first_captions[row] = [record.captions for record in records]
+            yield from records
         yield from reader.finish()
 
+    first_captions: dict[int, list[list[str]]] = {}
     if _is_hugging_face(dataset) and dataset.format["type"] is None:
         indexed = IndexedFile.cached(name, None, dataset._fingerprint, read, options)
     else:  # nothing tells when its content changes, so it is read at every start
         context, index = ReadContext(name, options, embed), io.BytesIO()
         digest = write_index(read(context), context, index)
+        context.info.may_vary = True
+        _warn_if_random(cells, first_captions, ReadContext(name, options, embed))
         indexed = IndexedFile(
             name, pa.py_buffer(index.getvalue()), context.info, digest, options.limits
         )
     indexed.container = cells
     return indexed
+
+
+def _warn_if_random(
+    cells: "_Cells", captions: dict[int, list[list[str]]], context: ReadContext
+) -> None:
+    reader = RowReader(context, "data set")
+    for row, earlier in captions.items():
+        with suppress(BadRecord):
+            if [record.captions for record in reader.read(row, cells.row(row))] != earlier:
+                warn(f"{context.where(row)} has another caption at each reading. {FROZEN_CAPTIONS}")
+                return
+
+
+@dataclass
+class _FrameRows:
+    """A pandas DataFrame's rows, by position whatever its index."""
+
+    columns: dict[str, list[Any]]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {name: _from_pandas(cells[index]) for name, cells in self.columns.items()}
+
+
+def _from_pandas(cell: Any) -> Any:
+    if isinstance(cell, np.ndarray):
+        return cell if cell.dtype == np.uint8 and cell.ndim > 1 else cell.tolist()
+    return None if sys.modules["pandas"].isna(cell) is True else cell
 
 
 @dataclass

@@ -21,7 +21,10 @@ def read(path: DataPath, context: ReadContext) -> IndexRows:
     if dialect["delimiter"] == "\t" and _is_unquoted(path, context, start, dialect):
         dialect["quoting"] = csv.QUOTE_NONE
     kind = "TSV" if dialect["delimiter"] == "\t" else "CSV"
-    return RowReader(context, kind).read_all(_rows(path, context, start, dialect))
+    reader = RowReader(context, kind)
+    if dialect["delimiter"] == ";":  # as spreadsheets write it where the comma is the decimal mark
+        reader.extras.allow_decimal_commas()
+    return reader.read_all(_rows(path, context, start, dialect))
 
 
 def _is_unquoted(path: DataPath, context: ReadContext, start: int, dialect: dict[str, Any]) -> bool:
@@ -51,7 +54,8 @@ def _find_header(path: DataPath, context: ReadContext) -> tuple[int, dict[str, A
             known = len(
                 {plain(cell) for cell in cells if is_known(cell.strip('"\n '), context.options)}
             )
-            score = (min(known, 2) if len(cells) > 1 else 0, len(cells) > 1, -above, known)
+            could_be = len(cells) > 1 or context.options.prompts_only
+            score = (min(known, 2) if could_be else 0, len(cells) > 1, -above, known)
             spaced = delimiter != "\t" and all(cell.startswith(" ") for cell in cells[1:])
             if best is None or score > best[0]:
                 best = (score, above, {"delimiter": delimiter, "skipinitialspace": spaced})

@@ -11,6 +11,7 @@ from datamodules.io.text import parse_json, read_text
 from datamodules.sources.index import IndexRows
 from datamodules.sources.layouts.rows import RowReader
 from datamodules.sources.records import ReadContext
+from datamodules.sources.wanted import SOURCE_ROW
 
 Rows = Iterator[tuple[int, Any]]
 
@@ -36,6 +37,8 @@ def read(path: DataPath, context: ReadContext) -> IndexRows:
     if isinstance(document, dict):  # such as {"data": [...]}, or one record by itself
         lists = [v for v in document.values() if isinstance(v, list) and v and type(v[0]) is dict]
         document = lists[0] if len(lists) == 1 else [document]
+    if context.options.prompts_only:
+        document = [{"prompt": row} if isinstance(row, str) else row for row in document]
     context.info.folders.append(path.stem)
     return RowReader(context, "JSON").read_all(enumerate(document, 1))
 
@@ -54,21 +57,24 @@ def _coco(document: dict[str, Any], path: DataPath, context: ReadContext) -> Row
             f"{path}: not COCO captions ({error!r}). Images need a numeric id, and annotations an "
             "image_id and a caption, as in annotations/captions_SPLIT.json."
         ) from error
-    for number, _, image in images:
+    for number, row, image in images:
         if number in captions:
-            yield number, {**image, "prompt": captions[number]}
+            yield number, {"image_id": number, SOURCE_ROW: row, **image, "prompt": captions[number]}
         else:
             context.info.left_out["without a caption"] += 1
 
 
 def _karpathy(document: dict[str, Any], context: ReadContext) -> Rows:
     context.info.folders += ["..", "../images"]
-    splits = ("train", "restval") if context.options.split == "train" else ("val",)
+    splits = ("train", "restval") if context.options.split == "train" else (context.options.split,)
     for number, image in enumerate(document["images"], 1):
         try:
             if image["split"] in splits:
                 path = "/".join(filter(None, [image.get("filepath"), image["filename"]]))
-                yield number, {"img_path": path, "prompt": [s["raw"] for s in image["sentences"]]}
+                captions = [sentence["raw"] for sentence in image["sentences"]]
+                row = {name: cell for name, cell in image.items() if name.endswith("id")}
+                row |= {"image_id": image.get("cocoid"), "split": image["split"]}
+                yield number, row | {SOURCE_ROW: number - 1, "img_path": path, "prompt": captions}
         except (KeyError, TypeError) as error:
             message = f'needs "split", "filename" and "sentences" with "raw" ({error!r}).'
             raise context.error(number, message) from error

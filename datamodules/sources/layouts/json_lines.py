@@ -2,6 +2,8 @@
 
 import io
 import json
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +15,7 @@ from datamodules.io.text import blocks, json_rows
 from datamodules.sources.index import IndexRows
 from datamodules.sources.layouts.rows import RowReader
 from datamodules.sources.records import ReadContext, schema
+from datamodules.sources.wanted import SOURCE_FILE, SOURCE_ROW, Wanted
 
 _TYPES = {str: pa.string(), int: pa.float64(), float: pa.float64(), bool: pa.bool_()}
 
@@ -43,26 +46,56 @@ def _read_at_once(first: int, block: bytes, reader: RowReader) -> pa.Table | Non
     if not isinstance(row, dict):
         return None
     columns = reader.columns(first, row)
-    if reader.shape not in ("images with text", "pairs"):
+    wanted = context.options.wanted
+    if reader.shape not in ("images with text", "pairs") or wanted.images or wanted.prompts:
         return None
     try:
-        types = pa.schema({name: _TYPES[type(value)] for name, value in json.loads(line).items()})
-        options = pyarrow.json.ParseOptions(
-            explicit_schema=types, unexpected_field_behavior="error"
-        )
-        table = pyarrow.json.read_json(io.BytesIO(block), parse_options=options)
-        table.validate(full=True)
+        table = _parse(block, json.loads(line), wanted)
         if len(table) != len(ends):
             return None
         index = _to_index(first, {field: table[name] for field, name in columns.items()})
+        if index is None:
+            return None
+        cells = [_cells(table, name, reader) for name in wanted.columns]
     except (KeyError, ValueError, pa.ArrowException):
         return None
-    if index is not None:
-        reader.read(first, row)  # declares its images, which all rows of the block share
-    return index
+    reader.read(first, row)  # declares its images, which all rows of the block share
+    reader.rows_read += len(table) - 1
+    for name, own in zip(wanted.columns, cells, strict=True):
+        if pa.types.is_floating(own.type):  # the first row's may have been a whole number
+            reader.extras.note(name, "float", context.where(first), str(own[0]))
+    images = (len(index) - 5) // 3
+    return pa.table(index + [own.cast(pa.string()) for own in cells], schema=schema(images, wanted))
 
 
-def _to_index(first: int, fields: dict[str, pa.ChunkedArray]) -> pa.Table | None:
+def _parse(block: bytes, first_row: dict[str, Any], wanted: Wanted) -> pa.Table:
+    """Raises unless every row has the first one's types."""
+
+    def parse_as(types: dict[str, pa.DataType]) -> pa.Table:
+        options = pyarrow.json.ParseOptions(pa.schema(types), unexpected_field_behavior="error")
+        table = pyarrow.json.read_json(io.BytesIO(block), parse_options=options)
+        table.validate(full=True)
+        return table
+
+    types = {name: _TYPES[type(value)] for name, value in first_row.items()}
+    whole = {name: pa.int64() for name in wanted.columns if type(first_row.get(name)) is int}
+    if len(whole) == 1:  # of several, nothing says which it is that has a fraction
+        with suppress(pa.ArrowInvalid):
+            return parse_as(types | whole)
+        return parse_as(types)
+    return parse_as(types | whole)
+
+
+def _cells(table: pa.Table, name: str, reader: RowReader) -> pa.Array:
+    if name == SOURCE_ROW and name not in table.column_names:
+        return pa.array(np.arange(len(table)) + reader.rows_read)
+    if name == SOURCE_FILE and name not in table.column_names:
+        return pa.repeat(reader.context.name, len(table))
+    cells = table[name].combine_chunks()
+    return pc.if_else(pc.is_nan(cells), None, cells) if pa.types.is_floating(cells.type) else cells
+
+
+def _to_index(first: int, fields: dict[str, pa.ChunkedArray]) -> list[Any] | None:
     arrays = {field: column.combine_chunks() for field, column in fields.items()}
     if any(array.null_count for array in arrays.values()):
         return None
@@ -86,4 +119,4 @@ def _to_index(first: int, fields: dict[str, pa.ChunkedArray]) -> pa.Table | None
         if pc.any(pc.starts_with(paths, "./")).as_py():
             paths = pc.replace_substring_regex(paths, r"^\./", "", max_replacements=1)
         index += [paths, np.full(count, -1), np.full(count, -1)]
-    return pa.table(index, schema=schema(len(arrays)))
+    return index

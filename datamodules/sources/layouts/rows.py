@@ -1,19 +1,19 @@
 """Rows of named values, from any kind of table, to records."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import combinations
 from typing import Any
 
 from datamodules.errors import DataError
 from datamodules.plan.draws import key_of
 from datamodules.sources.fields import LOSER, REFERENCE, SINGLE, WINNER
-from datamodules.sources.layouts.columns import SHAPES, choose_shape, match_columns
-from datamodules.sources.records import UNKNOWN, ImageRef, IndexRow, ReadContext
+from datamodules.sources.layouts.cells import Cells
+from datamodules.sources.layouts.columns import SHAPES, choose_shape, match_columns, plain
+from datamodules.sources.layouts.extras import ExtraReader, Untyped
+from datamodules.sources.records import IndexRow, ReadContext
 
-_WHOLE = re.compile(r"(\d{1,9})(?:[.,]0{1,2})?")
-_ABSENT = ("", "none", "nan", "null", "n/a", "na")
-_TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_WEIGHTED = "prompt columns"  # stands for the caption's column, where several are chosen among
 
 
 class RowReader:
@@ -22,7 +22,13 @@ class RowReader:
     def __init__(self, context: ReadContext, kind: str) -> None:
         self.context, self.kind = context, kind
         self.shape = ""
-        self._chosen = dict(context.options.columns)
+        self.extras, self.rows_read = ExtraReader(context), 0
+        self._wanted, self._chosen = context.options.wanted, dict(context.options.columns)
+        self._taken = {plain(image.column) for image in self._wanted.images if image.column}
+        if any(image.name == REFERENCE for image in self._wanted.images):
+            self._chosen["ref_img_path"] = ""
+        if self._wanted.prompts:
+            self._chosen["prompt"] = _WEIGHTED
         self._columns: dict[tuple[str, ...], dict[str, str]] = {}
         self._rankings: dict[tuple[str, ...], list[tuple[float, IndexRow]]] = {}
 
@@ -37,6 +43,8 @@ class RowReader:
             found = type(row).__name__
             raise self.context.error(number, f"a record must have named fields; this is a {found}.")
         if (names := tuple(row)) not in self._columns:
+            row = {name: cell for name, cell in row.items() if plain(name) not in self._taken}
+            row |= {_WEIGHTED: None} if self._wanted.prompts else {}
             try:
                 self.shape = self.shape or choose_shape(row, self.context.options)
                 self._columns[names] = match_columns(row, self.shape, self._chosen)
@@ -47,7 +55,35 @@ class RowReader:
         return self._columns[names]
 
     def read(self, number: int, row: Any) -> list[IndexRow]:
-        cells = _Cells(self.context, number, row, self.columns(number, row))
+        columns = self.columns(number, row)
+        cells = Cells(self.context, number, row, columns, partial(self._complete, row))
+        records = self._records(cells)
+        self.rows_read += 1
+        return records
+
+    def _complete(self, row: Mapping[str, Any], cells: Cells, record: IndexRow) -> IndexRow:
+        """Adds what the user wants besides."""
+        if self._wanted.images:
+            extras = (cells.extra_image(image, record.images[0]) for image in self._wanted.images)
+            record = record._replace(extra_images=tuple(extras))
+        if not self._wanted.text_columns:
+            return record
+        if self.kind in ("CSV", "TSV"):
+            row = {name: Untyped(cell) for name, cell in row.items()}
+        record = self.extras.complete(record, row, self.context.name, self.rows_read)
+        if self.kind in ("CSV", "TSV", "Parquet"):  # all rows have the same columns
+            self.extras.finish()
+        return record
+
+    def _records(self, cells: Cells) -> list[IndexRow]:
+        number = cells.row_number
+        if self.shape == "prompts":
+            return [cells.record()]
+        if self.shape == "images with text" and cells.has("ref_img_path"):
+            self.context.declare_images(number, SINGLE, REFERENCE)
+            record = cells.record("img_path", "ref_img_path")
+            extras = (record.images[1], *record.extra_images)
+            return [record._replace(images=record.images[:1], extra_images=extras)]
         if self.shape == "images with text":
             self.context.declare_images(number, SINGLE)
             return [cells.record("img_path")]
@@ -71,11 +107,12 @@ class RowReader:
         return []
 
     def finish(self) -> Iterator[IndexRow]:
+        self.extras.finish()
         for group, candidates in self._rankings.items():
             self.context.info.rankings.append(key_of(*group))
             yield from self._ranked(candidates)
 
-    def _labelled(self, cells: "_Cells") -> list[IndexRow]:
+    def _labelled(self, cells: Cells) -> list[IndexRow]:
         first, second, labelled, different = (
             cells.number(field, cells.get(field))
             for field in ("label_0", "label_1", "has_label", "are_different")
@@ -105,87 +142,3 @@ class RowReader:
     def _leave_out(self, reason: str) -> list[IndexRow]:
         self.context.info.left_out[reason] += 1
         return []
-
-
-class _Cells:
-    """One row's values by field, checked and converted."""
-
-    def __init__(
-        self, context: ReadContext, row_number: int, row: Mapping[str, Any], columns: dict[str, str]
-    ) -> None:
-        self.context, self.row_number, self.row, self.columns = context, row_number, row, columns
-
-    def get(self, field: str) -> Any:
-        return self.row[self.columns[field]] if field in self.columns else None
-
-    def has(self, field: str) -> bool:
-        value = self.get(field)
-        return value is not None and not (isinstance(value, str) and not value.strip())
-
-    def record(self, *fields: str) -> IndexRow:
-        images = tuple(self._image(field, self.get(field)) for field in fields)
-        size = (self._side("height"), self._side("width"))
-        return IndexRow(self.row_number, images, self._captions(), size if all(size) else UNKNOWN)
-
-    def candidates(self, field: str, sign: int) -> list[tuple[float, IndexRow]]:
-        """(rank, image) from a list of images and a list of scores."""
-        images, scores = self.get("img_path"), self.get(field)
-        if scores is None:
-            return []
-        lists = isinstance(images, list | tuple) and isinstance(scores, list | tuple)
-        if not lists or len(images) != len(scores):
-            raise self._wrong(field, scores, "a list with one number for each image")
-        captions = self._captions()
-        return [
-            (sign * rank, IndexRow(self.row_number, (self._image("img_path", image, n),), captions))
-            for n, (image, score) in enumerate(zip(images, scores, strict=True))
-            if (rank := self.score(field, score)) is not None
-        ]
-
-    def score(self, field: str, value: Any) -> float | None:
-        """A negative rank marks an image that was not ranked; it must not win."""
-        number = self.number(field, value)
-        return None if field == "rank" and number is not None and number < 0 else number
-
-    def number(self, field: str, value: Any) -> float | None:
-        text = str(value).strip().lower()
-        try:
-            return None if text in _ABSENT else float(_TRUTH.get(text, text.replace(",", ".")))
-        except ValueError:
-            raise self._wrong(field, value, "a number") from None
-
-    def _side(self, field: str) -> int:
-        text = str(self.get(field)).strip()
-        if match := _WHOLE.fullmatch(text):
-            return int(match[1])
-        if text.lower() in (*_ABSENT, "-1"):
-            return 0
-        raise self._wrong(field, self.get(field), "a whole number of pixels, or empty")
-
-    def _captions(self) -> list[str]:
-        value = self.get("prompt")
-        values = value if isinstance(value, list | tuple) else [value]
-        if not all(isinstance(each, str | int | float | None) for each in values):
-            raise self._wrong("prompt", value, "text, or a list of texts")
-        return [str(each) for each in values if each is not None] or [""]
-
-    def _image(self, field: str, value: Any, item: int | None = None) -> ImageRef:
-        if isinstance(value, Mapping):  # Hugging Face's Image struct
-            value = value.get("path") if value.get("bytes") is None else value["bytes"]
-        if hasattr(value, "__fspath__"):
-            value = str(value)
-        if isinstance(value, str) and value.strip():
-            return ImageRef(value.strip().replace("\\", "/").removeprefix("./"))
-        if value is None and self.context.info.unit == "row":
-            value = b""  # a failed download among embedded images: a bad record, not a bad table
-        if isinstance(value, str | list | tuple | int | float | None):
-            raise self._wrong(field, value, "one image or its path")
-        column = self.columns[field] + ("" if item is None else f"/{item}")
-        return self.context.embed(value, column, self.row_number)
-
-    def _wrong(self, field: str, value: Any, wanted: str) -> DataError:
-        return self.context.error(
-            self.row_number,
-            f'"{self.columns[field]}" is {repr(value)[:80]}, but must be {wanted}. '
-            "Mend or remove the record.",
-        )

@@ -3,6 +3,8 @@
 import tarfile
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
+from posixpath import normpath
 from typing import IO, Any
 
 from datamodules.errors import DataError, gist
@@ -10,8 +12,10 @@ from datamodules.io.storage import DataPath
 from datamodules.io.text import decode, parse_json
 from datamodules.sources.headers import SUFFIXES, size_if_readable
 from datamodules.sources.index import IndexRows
-from datamodules.sources.layouts.columns import plain
+from datamodules.sources.layouts.columns import listed, plain
+from datamodules.sources.layouts.extras import ExtraReader, row_of_siblings
 from datamodules.sources.records import ImageRef, IndexRow, ReadContext
+from datamodules.sources.wanted import SOURCE_FILE, ExtraImage
 
 Sample = dict[str, tarfile.TarInfo]  # by extension
 
@@ -21,9 +25,12 @@ def read(path: DataPath, context: ReadContext) -> IndexRows:
     context.info.unit = ""
     try:
         with path.open() as file, tarfile.open(fileobj=file, mode="r:") as shard:
-            for number, sample in enumerate(_samples(shard)):
-                if record := _record(number, sample, shard, context):
+            samples, extras = list(_samples(shard)), ExtraReader(context)
+            members = {normpath(own.name): own for sample in samples for own in sample.values()}
+            for number, sample in enumerate(samples):
+                if record := _Sample(sample, shard, members, context).record(number, extras):
                     yield record
+            extras.finish()
     except tarfile.TarError as error:
         raise DataError(f"{path}: damaged tar file ({gist(error)}). Copy it again.") from error
 
@@ -45,46 +52,86 @@ def _samples(shard: tarfile.TarFile) -> Iterator[Sample]:
     yield from samples.values()
 
 
-def _record(
-    number: int, sample: Sample, shard: tarfile.TarFile, context: ReadContext
-) -> IndexRow | None:
-    limits = context.limits
+@dataclass
+class _Sample:
+    """The members that share a key."""
 
-    def content(member: tarfile.TarInfo) -> IO[bytes]:
-        file = shard.extractfile(member)
+    own: Sample
+    shard: tarfile.TarFile
+    members: dict[str, tarfile.TarInfo]  # the whole shard's, by name
+    context: ReadContext
+
+    def record(self, number: int, extras: ExtraReader) -> IndexRow | None:
+        context, wanted = self.context, self.context.options.wanted
+        image, captions = self._image(), [""] if wanted.prompts else self._captions()
+        if not image or not captions or not all(isinstance(each, str) for each in captions):
+            context.info.left_out["without a caption" if image else "without an image"] += 1
+            return None
+        size = size_if_readable(self._content(image), context.limits)
+        others = tuple(_ref(self._extra_image(extra, image)) for extra in wanted.images)
+        record = IndexRow(number, (_ref(image)._replace(size=size),), captions, extra_images=others)
+        if not wanted.text_columns:
+            return record
+        name = f"{context.name}#{self.own.get('json', image).name}"
+        row = row_of_siblings(context, name, self._text, wanted.text_columns)
+        return extras.complete(record, {SOURCE_FILE: context.name} | row, name, number)
+
+    def _image(self) -> tarfile.TarInfo | None:
+        options = self.context.options
+        if chosen := options.columns.get("img_path"):
+            return self.own.get(chosen)
+        images = [own for ending, own in self.own.items() if f".{ending}".endswith(SUFFIXES)]
+        extras = [self._find(extra, image) for extra in options.wanted.images for image in images]
+        images = [image for image in images if image not in extras]
+        if len(images) > 1:
+            raise DataError(
+                f"{self.context.name}: {images[0].name} and {images[1].name} share a key. Choose "
+                'one by its extension, as in columns={"img_path": "jpg"}, or name the other in '
+                "extra_images."
+            )
+        return next(iter(images), None)
+
+    def _captions(self) -> list[Any]:
+        chosen = self.context.options.columns.get("prompt")
+        for extension in [chosen] if chosen else ["txt", "caption"]:
+            if (text := self._text(extension)) is not None:
+                return [text.strip()]
+        if (text := self._text("json")) is None:
+            return []
+        name = f"{self.context.name}#{self.own['json'].name}"
+        meta = parse_json(text, name, self.context.limits)
+        values = {plain(key): value for key, value in meta.items()} if type(meta) is dict else {}
+        names = [plain(chosen)] if chosen else ["prompt", "caption", "text"]
+        caption = next((values[name] for name in names if name in values), None)
+        return caption if isinstance(caption, list) else [caption]
+
+    def _find(self, extra: ExtraImage, image: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        """In a shard, an image's column is its extension, such as "mask.png"."""
+        if extra.column:
+            return self.own.get(extra.column.lower())
+        return self.members.get(extra.beside(image.name))
+
+    def _extra_image(self, extra: ExtraImage, image: tarfile.TarInfo) -> tarfile.TarInfo:
+        if member := self._find(extra, image):
+            return member
+        raise DataError(
+            f'{self.context.name}: {image.name} has no "{extra.column or extra.pattern}" (found '
+            f"{listed(self.own)}). Correct extra_images, or add it to the shard."
+        )
+
+    def _content(self, member: tarfile.TarInfo) -> IO[bytes]:
+        file = self.shard.extractfile(member)
         assert file is not None
         return file
 
-    def text(extension: str) -> str:
-        name = f"{context.name}#{sample[extension].name}"
-        if sample[extension].size > limits.line_bytes:
+    def _text(self, extension: str) -> str | None:
+        if (member := self.own.get(extension)) is None:
+            return None
+        name, limits = f"{self.context.name}#{member.name}", self.context.limits
+        if member.size > limits.line_bytes:
             raise DataError(f"{name}: its size in bytes is {limits.exceeded('line_bytes')}")
-        return decode(content(sample[extension]).read(), name)
+        return decode(self._content(member).read(), name)
 
-    images = [member for extension, member in sample.items() if f".{extension}".endswith(SUFFIXES)]
-    if wanted := context.options.columns.get("img_path"):
-        images = [sample[wanted]] if wanted in sample else []
-    if len(images) > 1:
-        raise DataError(
-            f"{context.name}: {images[0].name} and {images[1].name} share a key. Choose one by "
-            'its extension, as in columns={"img_path": "jpg"}.'
-        )
-    wanted = context.options.columns.get("prompt")
-    caption: Any = None
-    if extension := next(
-        (e for e in ([wanted] if wanted else ["txt", "caption"]) if e in sample), None
-    ):
-        caption = text(extension).strip()
-    elif "json" in sample:
-        name = f"{context.name}#{sample['json'].name}"
-        meta = parse_json(text("json"), name, limits)
-        values = {plain(key): value for key, value in meta.items()} if type(meta) is dict else {}
-        names = [plain(wanted)] if wanted else ["prompt", "caption", "text"]
-        caption = next((values[name] for name in names if name in values), None)
-    captions = caption if isinstance(caption, list) else [caption]
-    if not images or not captions or not all(isinstance(each, str) for each in captions):
-        context.info.left_out["without a caption" if images else "without an image"] += 1
-        return None
-    (image,) = images
-    size = size_if_readable(content(image), limits)
-    return IndexRow(number, (ImageRef(image.name, image.offset_data, image.size, size),), captions)
+
+def _ref(member: tarfile.TarInfo) -> ImageRef:
+    return ImageRef(member.name, member.offset_data, member.size)

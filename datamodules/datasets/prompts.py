@@ -1,0 +1,44 @@
+"""Prompts with no images, to sample or to train on."""
+
+from dataclasses import replace
+from typing import Any
+
+from datamodules.datasets.base import Dataset, Splits
+from datamodules.datasets.options import with_options
+from datamodules.datasets.split import all_records
+from datamodules.datasets.text import TableDataset, TableOptions
+from datamodules.errors import require
+from datamodules.load.prompts import PromptReader
+from datamodules.sources.discover import open_prompts
+from datamodules.sources.filters import parse_filters
+
+
+@with_options
+class PromptListOptions(TableOptions):
+    """Prompts alone.
+
+    Args:
+        prompts: A list of them, a text file with one on each line, or a table.
+    """
+
+    prompts: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.exclude is None, "exclude", self.exclude, "left out: prompts have no files")
+
+    def open_dataset(self) -> Dataset:
+        return PromptListDataset(self)
+
+
+class PromptListDataset(TableDataset):
+    options: PromptListOptions
+    evaluates_on_everything = True
+
+    def open_splits(self) -> Splits:
+        reading = replace(self._read_options("prompts"), prompts_only=True)
+        source = open_prompts(self.options.prompts, reading)
+        source.apply(parse_filters(self.options.filters))
+        reader = PromptReader(source, self.prompt_tokenizer)
+        split = self._split(reader, all_records(source), prompt_transform=self._prompt_transform)
+        return self._with_columns(self._selected(split))

@@ -1,0 +1,92 @@
+"""`filters`, in the form that pyarrow and pandas take. Nothing in them is ever run as code."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamodules.errors import DataError, gist, require
+
+_COMPARISONS = {
+    **dict.fromkeys(("=", "=="), "equal"),
+    "!=": "not_equal",
+    "<": "less",
+    "<=": "less_equal",
+    ">": "greater",
+    ">=": "greater_equal",
+}
+_OPERATORS = (*_COMPARISONS, "in", "not in")
+
+
+class Condition(NamedTuple):
+    column: str
+    operator: str
+    values: list[Any]  # one, except for "in" and "not in"
+
+    def __str__(self) -> str:
+        shown = self.values[0] if self.operator in _COMPARISONS else self.values[:5]
+        return str([self.column, self.operator, shown])
+
+    def holds(self, cells: pa.ChunkedArray) -> pa.ChunkedArray:
+        """It never holds for a null."""
+        if self.operator in _COMPARISONS:
+            return pc.call_function(_COMPARISONS[self.operator], [cells, self.values[0]])
+        values = pa.array(self.values, None if self.values else cells.type)
+        if pa.types.is_floating(values.type) or pa.types.is_floating(cells.type):
+            cells, values = (each.cast(pa.float64(), safe=False) for each in (cells, values))
+        found = pc.is_in(cells, values)
+        return pc.and_(pc.is_valid(cells), found if self.operator == "in" else pc.invert(found))
+
+
+Filters = list[list[Condition]]  # a record passes if all conditions of any one list hold
+
+
+def parse_filters(given: Any) -> Filters:
+    if given is None or (_is_list(given) and not len(given)):
+        return []
+    wanted = 'a list such as [["aesthetic", ">", 5], ["width", ">=", 512]]'
+    is_sound = _is_list(given) and all(_is_list(each) and len(each) for each in given)
+    require(is_sound, "filters", given, wanted)
+    alternatives = given if _is_list(given[0][0]) else [given]
+    return [list(map(_condition, conditions)) for conditions in alternatives]
+
+
+def passing(filters: Filters, cells_for: Callable[[Condition], pa.ChunkedArray]) -> np.ndarray:
+    def holds(condition: Condition) -> np.ndarray:
+        try:
+            return condition.holds(cells_for(condition)).fill_null(False).to_numpy()
+        except (pa.ArrowException, OverflowError) as error:
+            raise DataError(f"The filter {condition} cannot be applied: {gist(error)}.") from error
+
+    return reduce(np.logical_or, (reduce(np.logical_and, map(holds, own)) for own in filters))
+
+
+def kind_of(value: object) -> str:
+    if isinstance(value, bool | np.bool_):
+        return "bool"
+    return "text" if isinstance(value, str) else "float" if isinstance(value, Real) else ""
+
+
+def _condition(given: Any) -> Condition:
+    is_triple = _is_list(given) and len(given) == 3 and isinstance(given[0], str)
+    require(is_triple, "Each filter", given, "[column, operator, value]")
+    column, operator, value = given
+    require(operator in _OPERATORS, "A filter's operator", operator, f"one of {_OPERATORS}")
+    is_several = _is_list(value) or isinstance(value, set | frozenset)
+    values = list(value) if is_several else [value]
+    kinds = set(map(kind_of, values))
+    require(
+        is_several != (operator in _COMPARISONS) and len(kinds) <= 1 and "" not in kinds,
+        f'The value for "{column}" {operator}',
+        value,
+        "a number, a boolean or text" if operator in _COMPARISONS else "a list of one type",
+    )
+    return Condition(column, operator, values)
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str)

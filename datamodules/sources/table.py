@@ -1,0 +1,149 @@
+"""Indexed files end to end, with their captions, extra columns and filters."""
+
+import hashlib
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamodules.errors import DataError, gist
+from datamodules.sources.columns import as_type, column_field, value_of, with_nulls
+from datamodules.sources.fields import ColumnField, Fields
+from datamodules.sources.filters import Condition, Filters, kind_of, passing
+from datamodules.sources.indexed import IndexedFile
+from datamodules.sources.records import CELLS, WEIGHTS
+
+
+class TableSource:
+    """By itself, a source of prompts."""
+
+    def __init__(self, indexes: Sequence[IndexedFile]) -> None:
+        self.indexes, self.limits, self.fields = list(indexes), indexes[0].limits, Fields(())
+        self.name = indexes[0].name + (f" and {len(indexes) - 1} more" if indexes[1:] else "")
+        self.layout = ", ".join(dict.fromkeys(indexed.info.layout for indexed in indexes))
+        self.digest = hashlib.sha256("".join(own.digest for own in indexes).encode()).hexdigest()
+        self.has_weights = WEIGHTS in indexes[0].table.column_names
+        self._starts = [0, *accumulate(map(len, indexes))]
+        self._filtered: np.ndarray | None = None  # True for the records that filters leave out
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @property
+    def left_out(self) -> Counter[str]:
+        filtered = 0 if self._filtered is None else int(np.count_nonzero(self._filtered))
+        return sum((own.info.left_out for own in self.indexes), Counter({"by filters": filtered}))
+
+    def usable(self) -> np.ndarray:
+        return np.ones(len(self), bool) if self._filtered is None else ~self._filtered
+
+    def captions(self, index: int) -> list[str]:
+        indexed, row = self._locate(index)
+        return indexed.table["captions"][row].as_py()
+
+    def caption_weights(self, index: int) -> list[float] | None:
+        if not self.has_weights:
+            return None
+        indexed, row = self._locate(index)
+        return indexed.table[WEIGHTS][row].as_py()
+
+    def columns(self, index: int) -> dict[str, Any]:
+        indexed, row = self._locate(index)
+        return {
+            field.key: value_of(indexed.table[CELLS + field.column][row].as_py(), field)
+            for field in self.fields.columns
+        }
+
+    def describe(self, index: int, slot: int = 0) -> str:
+        indexed, row = self._locate(index)
+        return f"{indexed.name}, {indexed.info.unit} {indexed.table['number'][row]}"
+
+    def files(self) -> list[pa.ChunkedArray]:
+        return []
+
+    def groups(self) -> np.ndarray:
+        """By prompt."""
+        prompts = [pc.list_element(indexed.table["captions"], 0) for indexed in self.indexes]
+        return number_values(joined(prompts))
+
+    def sizes(self) -> np.ndarray | None:
+        return None
+
+    def apply(self, filters: Filters) -> None:
+        if filters:
+            self._filtered = self.usable() & ~passing(filters, self._cells_for)
+            if not self.usable().any():
+                raise DataError(f"filters leave nothing of {self.name}. Loosen them.")
+
+    def declare_columns(self, fields: Sequence[ColumnField], indices: np.ndarray) -> None:
+        """These records must have a value in each."""
+        self.fields = replace(self.fields, columns=tuple(fields))
+        for field in fields:
+            if (cells := self._cells(field)).null_count:
+                lacking = indices[cells.is_null().to_numpy()[indices]]
+                if len(lacking):
+                    raise DataError(
+                        f'{self.describe(lacking[0])}: "{field.column}" has no value, as in '
+                        f"{len(lacking):,} records in all. Fill it in, or leave those out with a "
+                        "filter on that column, which no empty cell passes."
+                    )
+
+    def _cells(self, field: ColumnField) -> pa.ChunkedArray:
+        return joined(
+            [
+                with_nulls(
+                    own.table[CELLS + field.column], field, own.info.kinds.get(field.column, {})
+                )
+                for own in self.indexes
+            ]
+        )
+
+    def _cells_for(self, condition: Condition) -> pa.ChunkedArray:
+        (field,) = column_fields({"": condition.column}, [self])
+        asked = kind_of(condition.values[0]) if condition.values else field.kind
+        if field.shape or field.kind == "texts":
+            raise DataError(f"The filter {condition} is on lists. Filter on single values.")
+        if field.kind == "text" and asked == "float":  # numbers that were saved in quotes
+            try:
+                return as_type(self._cells(replace(field, kind=asked)), asked)
+            except pa.ArrowInvalid as error:
+                raise DataError(
+                    f'{self.name}: the filter {condition} needs numbers in "{field.column}" '
+                    f"({gist(error)}). Mend that cell, or compare with text."
+                ) from error
+        if asked != field.kind and (asked, field.kind) != ("float", "int"):
+            holds = {"text": "text", "bool": "booleans"}.get(field.kind, "numbers")
+            raise DataError(
+                f'{self.name}: "{field.column}" holds {holds}, which the filter {condition} cannot '
+                "be compared with. Give it a value of that type."
+            )
+        return as_type(self._cells(field), field.kind)
+
+    def _locate(self, index: int) -> tuple[IndexedFile, int]:
+        at = bisect_right(self._starts, index) - 1
+        return self.indexes[at], int(index) - self._starts[at]
+
+
+def column_fields(columns: Mapping[str, str], sources: Sequence[TableSource]) -> list[ColumnField]:
+    """For {batch key: column}, with types that fit all these sources."""
+    infos = [indexed.info for source in sources for indexed in source.indexes]
+    return [
+        column_field(key, column, (info.kinds.get(column, {}) for info in infos))
+        for key, column in columns.items()
+    ]
+
+
+def number_values(values: pa.ChunkedArray) -> np.ndarray:
+    """Equal values get equal numbers, counted in order of first appearance."""
+    encoded = values.cast(pa.large_string()).dictionary_encode()
+    return np.concatenate([chunk.indices.to_numpy() for chunk in encoded.chunks])
+
+
+def joined(columns: list[pa.ChunkedArray]) -> pa.ChunkedArray:
+    return pa.chunked_array([chunk for column in columns for chunk in column.chunks])

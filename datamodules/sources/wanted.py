@@ -1,0 +1,79 @@
+"""What a user asks of each record, beyond its image and its caption."""
+
+import math
+import posixpath
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from datamodules.errors import require
+from datamodules.sources.fields import LOSER, WINNER
+
+SOURCE_FILE, SOURCE_ROW = "source_file", "source_row"  # columns that every record has
+_PLACEHOLDER = re.compile(r"\{(stem|name|suffix)\}")
+
+
+@dataclass(frozen=True)
+class ExtraImage:
+    name: str
+    column: str = ""
+    pattern: str = ""
+    is_mask: bool = False
+
+    def beside(self, image: str) -> str:
+        """Where the pattern leads from an image's path."""
+        folder, name = posixpath.split(image)
+        stem, suffix = posixpath.splitext(name)
+        parts = {"stem": stem, "name": name, "suffix": suffix}
+        own = _PLACEHOLDER.sub(lambda match: parts[match[1]], self.pattern)
+        return posixpath.normpath(posixpath.join(folder, own))
+
+
+@dataclass(frozen=True)
+class Wanted:
+    columns: tuple[str, ...] = ()  # for batches and for filters
+    images: tuple[ExtraImage, ...] = ()
+    prompts: tuple[tuple[str, float], ...] = ()  # (column, weight), the heaviest first
+
+    @property
+    def text_columns(self) -> list[str]:
+        return [*self.columns, *(column for column, _ in self.prompts)]
+
+    @property
+    def all_columns(self) -> list[str]:
+        return [*self.text_columns, *(image.column for image in self.images if image.column)]
+
+
+def parse_extra_images(given: Mapping[str, Any] | None) -> tuple[ExtraImage, ...]:
+    require(isinstance(given, Mapping | None), "extra_images", given, "a dict of {name: column}")
+    images = []
+    for name, spec in (given or {}).items():
+        is_free = re.fullmatch(r"\w+", str(name)) and name not in (WINNER, LOSER)
+        require(bool(is_free), "Each name in extra_images", name, 'one word, not "win" or "lose"')
+        own = dict(spec) if isinstance(spec, Mapping) else {"column": spec}
+        kind = own.pop("kind", "image")
+        require(
+            kind in ("image", "mask")
+            and list(own) in (["column"], ["pattern"])
+            and all(isinstance(value, str) and value for value in own.values()),
+            f'extra_images["{name}"]',
+            spec,
+            'a column, or a dict with "column" or "pattern", and perhaps "kind": "image" or "mask"',
+        )
+        is_sound = not re.search("[{}]", _PLACEHOLDER.sub("", own.get("pattern", "")))
+        require(is_sound, "A pattern", spec, "made of text, {stem}, {name} and {suffix}")
+        images.append(ExtraImage(name, **own, is_mask=kind == "mask"))
+    return tuple(images)
+
+
+def parse_prompt_columns(given: Mapping[str, float] | None) -> tuple[tuple[str, float], ...]:
+    if given is None:
+        return ()
+    weights = list(given.values()) if isinstance(given, Mapping) else []
+    is_sound = all(isinstance(each, Real) and 0 <= float(each) < math.inf for each in weights)
+    wanted = "{column: weight}, with no weight below 0 and one above"
+    require(is_sound and any(weights), "prompt_columns", given, wanted)
+    used = [(str(column), float(weight)) for column, weight in given.items() if weight]
+    return tuple(sorted(used, key=lambda each: -each[1]))
