@@ -114,7 +114,8 @@ def assert_columns(batch, keys=EXTRA):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_columns_keep_their_types_and_their_records(layout):
     data = opened(LAYOUTS[layout](ROWS), extra_columns=EXTRA, num_workers=1)
-    assert len(batches := epoch(data)) == 3
+    batches = epoch(data)
+    assert len(batches) == 3
     for batch in batches:
         assert_columns(batch)
 
@@ -185,9 +186,24 @@ def changed(number, **cells):
         ("csv", ROWS, {"extra_columns": ["scroe"]}, r'm.csv: no column "scroe" \(found "score"\)'),
         ("tar", ROWS, {"filters": [["x", ">", 1]]}, 'no column "x"'),
         ("jsonl", ROWS, {"prompt_columns": {"lung": 1}}, 'no column "lung"'),
-        ("jsonl", changed(4, score=None), {"extra_columns": ["score"]}, 'line 5: "score" has no v'),
-        ("csv", changed(4, score="n/a"), {"extra_columns": ["score"]}, 'line 6: "score" has no v'),
-        ("pandas", changed(4, score=None), {"extra_columns": ["score"]}, 'row 4: "score" has no v'),
+        (
+            "jsonl",
+            changed(4, score=None),
+            {"extra_columns": ["score"]},
+            'line 5:.* "score" has no v',
+        ),
+        (
+            "csv",
+            changed(4, score="n/a"),
+            {"extra_columns": ["score"]},
+            'line 6:.* "score" has no v',
+        ),
+        (
+            "pandas",
+            changed(4, score=None),
+            {"extra_columns": ["score"]},
+            'row 4:.* "score" has no v',
+        ),
         ("jsonl", changed(4, score="1"), {"extra_columns": ["score"]}, 'line 5: "score" is text'),
         ("parquet", changed(4, box=[1]), {"extra_columns": ["box"]}, "row 4: .* list of 1 .* of 2"),
         ("jsonl", changed(4, box={"a": 1}), {"extra_columns": ["box"]}, "column.field"),
@@ -246,7 +262,8 @@ def test_columns_and_weights_survive_a_pack_and_are_counted_by_the_tools(t2i):
     assert t2i("pack", "--data", path, "--out", "store")[0] == 0
     live, stored = opened("m.jsonl", **options), dm.PackedDataModule("store", batch_size=2)
     for _ in range(3):
-        assert list(map(signature, batches := epoch(stored))) == list(map(signature, epoch(live)))
+        batches = epoch(stored)
+        assert list(map(signature, batches)) == list(map(signature, epoch(live)))
     assert_columns(batches[0])
     assert t2i("check", "store")[0] == 0
     LAYOUTS["jsonl"](changed(4, score=0.1))

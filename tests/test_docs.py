@@ -109,3 +109,9 @@ def test_a_controlnet_learns_from_edges(example):
 def test_dpo_weighted_by_a_margin_prefers_the_winners(example):
     torch.manual_seed(0)
     assert float(example("dpo_margin.py", "t2i-demo/pairs.jsonl")[-1].split()[-1]) > 0.7
+
+
+def test_the_customising_pages_config(t2i, tmp_path):
+    (tmp_path / "own.yaml").write_text(blocks("docs/customising.md", "yaml")[0])
+    status, output = t2i("train", "--data", "own.yaml", "--data.buckets=8", "--trainer.max_steps=2")
+    assert status == 0, output

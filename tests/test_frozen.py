@@ -15,7 +15,7 @@ import datamodules
 import t2i_tokenizers
 from datamodules import ImageTextDataModule, MixedDataModule, PackedDataModule, reference
 from datamodules.commands import COMMANDS, STAGES
-from helpers import RANDOM, REPO, Recorder, epoch, fit, records, sizes_only
+from helpers import RANDOM, REPO, Recorder, epoch, fit, records, signature, sizes_only
 
 FIXTURES = REPO / "tests/fixtures"
 
@@ -192,3 +192,11 @@ def test_a_checkpoint_of_version_1_resumes_where_it_was():
     assert [[index for index, _ in batch] for batch in model.seen] == torch.load(
         FIXTURES / "v1/expected.pt"
     )["indices"]
+
+
+def test_a_store_of_version_2_opens_whole():
+    """With extra columns, weighted captions, a mask and a test split."""
+    data = PackedDataModule(FIXTURES / "v2/extras", batch_size=3, num_workers=0)
+    batches = [*epoch(data), *epoch(data), *data.test_dataloader()]
+    expected = json.loads((FIXTURES / "v2/extras.json").read_text())
+    assert list(map(signature, batches)) == expected

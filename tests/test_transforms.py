@@ -132,9 +132,16 @@ def test_a_pack_runs_the_transforms_and_says_how(manifest, t2i):
     assert signatures(stored) == signatures(epoch(ImageTextDataModule(manifest, **options)))
     assert {"images_edges"} < stored[0].keys()
     assert t2i("preview", "--data", data)[0] == t2i("check", "store", "--data", data)[0] == 0
-    assert "packed with a transform" in t2i("check", "store")[1]  # a store's word is never run
     changed = config(train=manifest, **options | {"image_transform": "lab.Jitter"})
     assert "stale" in t2i("check", "store", "--data", changed)[1]
+    t2i(
+        "pack",
+        "--data",
+        config(train=manifest, buckets=8, image_transform="lab.edges"),
+        "--out",
+        "b",
+    )
+    assert "packed with a transform" in t2i("check", "b")[1]  # a store's word is never run
 
 
 def test_caption_variants_are_the_captions_of_so_many_epochs(manifest, t2i):

@@ -110,6 +110,8 @@ class Workers(Generic[Task, Result]):
             self._idle.append(loader)
 
     def _start(self) -> DataLoader:
+        # Where workers come from a fork server, as from Python 3.14 on, it imports torch for all.
+        multiprocessing.set_forkserver_preload(["__main__", "lightning", __name__])
         return DataLoader(
             _Calls(self.function),
             sampler=_Tasks(),

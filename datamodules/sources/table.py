@@ -89,8 +89,8 @@ class TableSource:
                 lacking = indices[cells.is_null().to_numpy()[indices]]
                 if len(lacking):
                     raise DataError(
-                        f'{self.describe(lacking[0])}: "{field.column}" has no value, as in '
-                        f"{len(lacking):,} records in all. Fill it in, or leave those out with a "
+                        f'{self.describe(lacking[0])}: "{field.column}" has no value (records '
+                        f"without one: {len(lacking):,}). Fill it in, or leave those out with a "
                         "filter on that column, which no empty cell passes."
                     )
 

@@ -98,7 +98,7 @@ def open_dataset(dataset: Any, options: ReadOptions) -> IndexedFile:
 def _warn_if_random(
     cells: "_Cells", captions: dict[int, list[list[str]]], context: ReadContext
 ) -> None:
-    reader = RowReader(context, "data set")
+    reader, context.info.unit = RowReader(context, "data set"), "row"
     for row, earlier in captions.items():
         with suppress(BadRecord):
             if [record.captions for record in reader.read(row, cells.row(row))] != earlier:
