@@ -404,7 +404,7 @@ def test_a_store_is_data_and_cannot_point_elsewhere(pack):
     pack(colours())
     content = json.loads(Path("store/store.json").read_text())
     for change, message in [
-        ({"version": 2}, "version 2"),
+        ({"version": 99}, "version 99"),
         ({"shards": ["../../secret"]}, "damaged"),
     ]:
         Path("store/store.json").write_text(json.dumps(content | change))

@@ -109,8 +109,9 @@ class ReadContext:
         elif self._declared != names:
             raise self.error(
                 number,
-                "some records have a reference image and some have none, so they cannot share a "
-                'batch. Put them in two manifests, or ignore it with columns={"ref_img_path": ""}.',
+                f"some {'pairs' if self.options.pairs else 'records'} have a reference image and "
+                "some have none, so they cannot share a batch. Put them in two manifests, or "
+                'ignore it with columns={"ref_img_path": ""}.',
             )
 
     def single_images(self, layout: str) -> None:
