@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from t2i_tokenizers.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from datamodules.callbacks.encoding import EncodeCallback
     from datamodules.callbacks.throughput import ThroughputCallback
     from datamodules.callbacks.vqgan import VQGANTokenizationCallback
     from datamodules.errors import DataError
@@ -27,6 +28,7 @@ __all__ = [
     "CaptionAugmenter",
     "DPOPairDataModule",
     "DataError",
+    "EncodeCallback",
     "ImageTextDataModule",
     "JDBFeatureDataModule",
     "MSCOCOFeatureDataModule",
@@ -45,6 +47,7 @@ __getattr__ = lazy_exports(
         "CaptionAugmenter": "load.captions",
         "DPOPairDataModule": "modules.kinds",
         "DataError": "errors",
+        "EncodeCallback": "callbacks.encoding",
         "ImageTextDataModule": "modules.kinds",
         "JDBFeatureDataModule": "modules.kinds",
         "MSCOCOFeatureDataModule": "modules.kinds",

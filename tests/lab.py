@@ -7,6 +7,7 @@ import torch
 from torchvision.transforms import v2
 
 import datamodules as dm
+from t2i_tokenizers import Encoder, LatentScaling
 
 
 class Jitter:
@@ -54,3 +55,40 @@ class Fetching(dm.ImageTextDataModule):
 class RandomCaptions(list):
     def __getitem__(self, index):
         return super().__getitem__(index) | {"text": str(random.SystemRandom().random())}
+
+
+class Patches(Encoder):
+    takes, gives, stride = ("images",), ("latent_moments", "brightness", "colour"), 4
+    latent_scaling = LatentScaling(scale=(2.0, 3.0), shift=0.5)
+
+    def __init__(self, seed=0):
+        self.conv = torch.nn.Conv2d(3, 4, 4, 4, bias=False)
+        torch.nn.init.normal_(
+            self.conv.weight, std=0.1, generator=torch.Generator().manual_seed(seed)
+        )
+
+    def encode(self, batch):
+        images = batch["images"]
+        brightness = (images[:, 0, ::4, ::4] > 0).int()
+        return {
+            "latent_moments": self.conv(images),
+            "brightness": brightness,
+            "colour": images.mean((2, 3)),
+        }
+
+
+class Lengths(Encoder):
+    takes, gives = ("prompts",), ("length",)
+
+    def encode(self, batch):
+        lengths = torch.tensor([len(prompt) for prompt in batch["prompts"]])
+        return {"length": lengths.where(~batch["text_dropped"], -1)}
+
+
+class Both(Encoder):
+    def __init__(self, seed: int = 0):
+        self.own = [Patches(seed), Lengths()]
+
+    @property
+    def parts(self):
+        return self.own

@@ -1,50 +1,123 @@
-"""Runs an image encoder on each batch, on the device, just before the step."""
+"""Runs encoders on each batch, on the device, just before the step."""
 
+import os
+from functools import cached_property
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.datasets.base import Dataset
-from datamodules.load.batch import image_suffixes, is_mask, missing_key
+from datamodules.errors import require
+from datamodules.load.batch import DRAWS, image_suffixes, is_mask, missing_key
+from datamodules.load.device_noise import normal_noise
+from datamodules.load.latents import is_sampled
+from datamodules.load.objects import load_object
 from datamodules.modules.base import BaseDataModule
 from datamodules.modules.progress import step_takes_iterator
-from t2i_tokenizers.encoder import Encoder
+from datamodules.plan.draws import key_of
+from datamodules.sources.fields import MOMENTS, PIXELS
+from t2i_tokenizers.encoder import Encoder, parts_of, run_encoder
+from t2i_tokenizers.latents import LatentScaling
+from t2i_tokenizers.pipeline import PipelineEncoder
+from t2i_tokenizers.pixels import normalize, to_bytes
 
 
-def dataset_of(trainer: Trainer) -> Dataset | None:
-    data = getattr(trainer, "datamodule", None)
-    return data.open_dataset() if isinstance(data, BaseDataModule) else None
+class EncodeCallback(Callback):
+    """Adds to each batch what it lacks of an encoder's keys.
 
+    The encoder belongs to the callback, so it is in neither the checkpoint nor the DDP wrapper.
 
-class EncodingCallback(Callback):
-    """The encoder belongs to the callback, so it is in neither the checkpoint nor DDP's wrapper."""
+    Args:
+        encoder: A diffusers pipeline, by hub name or folder or loaded; or an Encoder.
+        chunk_size: Images encoded at once, to bound memory. By default, the batch.
+        keep_images: Whether images stay in the batch once they are encoded.
+    """
 
-    chunk_size: int | None = None  # images encoded at once
-    keep_images = True
-    _may_lack_images = False
+    def __init__(
+        self, encoder: Any, *, chunk_size: int | None = None, keep_images: bool = True
+    ) -> None:
+        require(chunk_size is None or chunk_size > 0, "chunk_size", chunk_size, "None, or above 0")
+        self._given, self.chunk_size, self.keep_images = encoder, chunk_size, keep_images
+        self._trainer: Trainer | None = None
+        self._may_lack_images = False
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        if isinstance(self._given, str | os.PathLike) or hasattr(self._given, "encode_prompt"):
+            return PipelineEncoder(self._given)
+        return load_object(self._given, "encoder")
+
+    @cached_property
+    def _parts(self) -> list[Encoder]:
+        return parts_of(self.encoder)
 
     @property
-    def encoder(self) -> Encoder:
-        raise NotImplementedError
+    def needs_draws(self) -> bool:
+        return any(MOMENTS.name in part.gives for part in self._parts)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.encoder.to(trainer.strategy.root_device)
-        self._may_lack_images = stage == "predict"  # it is then there to decode
-        if dataset := dataset_of(trainer):
-            dataset.check_stride(self.encoder.stride, self.encoder.kind.upper())
+        self._trainer, self._may_lack_images = trainer, stage == "predict"
+        for part in self._parts:
+            part.to(trainer.strategy.root_device)
+        data = getattr(trainer, "datamodule", None)
+        if isinstance(data, BaseDataModule):
+            self._check(data.open_dataset())
 
     def encode_batch(self, batch: Any) -> None:
-        suffixes = [own for own in image_suffixes(batch) if not is_mask(batch["images" + own])]
-        is_encoded = all(image_suffixes(batch, name) for name in self.encoder.gives)
-        if not suffixes and not is_encoded and not self._may_lack_images:
-            raise missing_key(batch, type(self).__name__, "images")
-        for suffix in suffixes:
-            images = batch["images" + suffix] if self.keep_images else batch.pop("images" + suffix)
-            chunks = images.split(self.chunk_size or len(images))
-            results = [self.encoder.encode({"images": chunk}) for chunk in chunks]
-            for name in self.encoder.gives:
-                batch[name + suffix] = torch.cat([result[name] for result in results])
+        # Batches of other loaders have no draws of their own.
+        trainer = self._trainer
+        draws = batch.get(DRAWS) or ((trainer.global_step, trainer.global_rank) if trainer else ())
+        added, encoded = dict[str, torch.Tensor](), []
+        for part in self._parts:
+            if PIXELS.name in part.takes:
+                for suffix in self._lacking(part, batch):
+                    added |= self._encoded_images(part, batch, suffix, draws)
+                    encoded.append(PIXELS.name + suffix)
+            elif part.gives[0] not in batch:
+                for key in set(part.takes) - batch.keys():
+                    raise missing_key(batch, type(self).__name__, key)
+                added |= run_encoder(part, batch)
+        batch.update(trainer.precision_plugin.convert_input(added) if trainer else added)
+        for key in [*[DRAWS] * self.needs_draws, *([] if self.keep_images else encoded)]:
+            batch.pop(key, None)
+
+    def _check(self, dataset: Dataset) -> None:
+        images = dataset.first_split.source.fields.images
+        self._may_lack_images |= not images
+        for part in self._parts:
+            has_work = any(
+                own.has(PIXELS) and not own.is_mask and not own.gives(_final_key(part))
+                for own in images
+            )
+            if PIXELS.name in part.takes and has_work:  # or its weights are never loaded
+                dataset.check_stride(part.stride, type(part).__name__.removesuffix("Encoder"))
+
+    def _lacking(self, part: Encoder, batch: Any) -> list[str]:
+        """The suffixes of the images that it is to encode."""
+        own = [each for each in image_suffixes(batch) if not is_mask(batch[PIXELS.name + each])]
+        done = image_suffixes(batch, _final_key(part))
+        if not own and not done and not self._may_lack_images:
+            raise missing_key(batch, type(self).__name__, PIXELS.name)
+        return [suffix for suffix in own if suffix not in done]
+
+    def _encoded_images(
+        self, part: Encoder, batch: Any, suffix: str, draws: tuple[int, ...]
+    ) -> dict[str, torch.Tensor]:
+        images = batch[PIXELS.name + suffix]
+        if images.dtype in (torch.bfloat16, torch.float16):  # undo a Trainer's rounding
+            images = to_bytes(images)
+        images = normalize(images) if images.dtype == torch.uint8 else images.float()
+        chunks = images.split(self.chunk_size or len(images))
+        results = [run_encoder(part, {PIXELS.name: chunk}) for chunk in chunks]
+        outputs = {name: torch.cat([result[name] for result in results]) for name in part.gives}
+        if (moments := outputs.get(MOMENTS.name)) is not None:
+            scaling, mean = part.latent_scaling or LatentScaling(), moments.chunk(2, dim=1)[0]
+            records = batch.get("indices", torch.arange(len(mean), device=mean.device))
+            noise = normal_noise(key_of(*draws, "noise" + suffix), records, mean[0].numel())
+            noise = noise.view(mean.shape) * is_sampled(suffix, scaling)
+            outputs["latents"] = scaling.sample(moments, noise)
+        return {name + suffix: value for name, value in outputs.items()}
 
     def _before_step(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any
@@ -54,3 +127,7 @@ class EncodingCallback(Callback):
 
     on_train_batch_start = on_validation_batch_start = _before_step
     on_test_batch_start = on_predict_batch_start = _before_step
+
+
+def _final_key(part: Encoder) -> str:
+    return "latents" if MOMENTS.name in part.gives else part.gives[0]

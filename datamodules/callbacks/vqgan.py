@@ -7,20 +7,20 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from datamodules.callbacks.encoding import EncodingCallback
+from datamodules.callbacks.encoding import EncodeCallback
 from datamodules.errors import require
 from datamodules.modules.progress import callbacks_of
-from t2i_tokenizers.image_encoders import VQGANEncoder
 from t2i_tokenizers.vqgan import DTYPES, VQGAN
+from t2i_tokenizers.vqgan_encoder import VQGANEncoder
 
 
-class VQGANTokenizationCallback(EncodingCallback):
+class VQGANTokenizationCallback(EncodeCallback):
     """Adds `image_tokens` to each batch, or `image_tokens_win` and `image_tokens_lose`.
 
     The VQGAN belongs to the callback, so it is in neither the checkpoint nor the DDP wrapper.
 
     Args:
-        checkpoint: A taming or ldm checkpoint, or a diffusers VQModel's folder or hub name.
+        checkpoint: A taming, ldm or LlamaGen checkpoint; or a diffusers VQModel, Janus or Emu3.
         config: Its YAML. By default, the one beside the checkpoint.
         precision: The encoder's own, whatever the Trainer's: 32, bf16 or 16.
         chunk_size: Images encoded at once, to bound memory. By default, the batch.
@@ -37,15 +37,14 @@ class VQGANTokenizationCallback(EncodingCallback):
         keep_images: bool = True,
     ) -> None:
         require(str(precision) in DTYPES, "precision", precision, f"one of {', '.join(DTYPES)}")
-        require(chunk_size is None or chunk_size > 0, "chunk_size", chunk_size, "None, or above 0")
+        super().__init__(None, chunk_size=chunk_size, keep_images=keep_images)
         self.checkpoint, self.config, self.precision = checkpoint, config, str(precision)
-        self.chunk_size, self.keep_images = chunk_size, keep_images
 
     @cached_property
     def vqgan(self) -> VQGAN:
         return VQGAN.load(self.checkpoint, self.config)
 
-    @property
+    @cached_property
     def encoder(self) -> VQGANEncoder:
         return VQGANEncoder(str(self.checkpoint), self.vqgan, self.precision)  # type: ignore[arg-type]
 

@@ -1,10 +1,13 @@
 """Stores latents, tokens, text embeddings or pixels. Run it again to redo only what is stale."""
 
+import logging
 from dataclasses import fields
 from pathlib import Path
 
 from datamodules.commands.options import Parser, positive
 from datamodules.errors import DataError, gist
+
+log = logging.getLogger(__name__)
 
 
 def parser() -> Parser:
@@ -13,8 +16,17 @@ def parser() -> Parser:
     parser.option(
         "out", "the store: a new folder, or an earlier store", required=True, metavar="DIR"
     )
-    parser.option("vae", "a diffusers AutoencoderKL, by hub name or folder", metavar="MODEL")
-    parser.option("text-encoder", "a CLIP or T5 model, by hub name or folder", metavar="MODEL")
+    parser.option("pipeline", "a diffusers pipeline, by hub name or folder", metavar="MODEL")
+    parser.option("only", "the half of the pipeline to use", choices=["images", "text"])
+    parser.option("max-length", "the pipeline's tokens in a prompt", type=positive, metavar="N")
+    parser.option("encoder", "an Encoder of your own, as in my_file.MyEncoder", metavar="CLASS")
+    parser.option("vae", "a diffusers VAE, by hub name or folder", metavar="MODEL")
+    parser.option(
+        "text-encoder",
+        "one CLIP or T5 model, by hub name or folder",
+        metavar="MODEL",
+        action="append",
+    )
     parser.option(
         "text-scale",
         "multiplies the embeddings; CrossFlow's T5 has 10",
@@ -22,7 +34,7 @@ def parser() -> Parser:
         default=1.0,
         metavar="X",
     )
-    parser.option("vqgan", "a VQGAN checkpoint, or a diffusers VQModel", metavar="CHECKPOINT")
+    parser.option("vqgan", "a VQGAN's checkpoint, folder or hub name", metavar="CHECKPOINT")
     parser.option("vqgan-config", "its YAML, if that is not beside it", metavar="FILE")
     parser.option(
         "precision", "that the encoders run in", choices=["32", "bf16", "16"], default="32"
@@ -71,7 +83,14 @@ def main(args: list[str]) -> None:
             "would lack what it does. Move that into prompt_transform or image_transform, or pack "
             "the parent class and put the hook into a subclass of PackedDataModule."
         )
-    settings = Settings(**{field.name: getattr(options, field.name) for field in fields(Settings)})
+    *ignored, options.text_encoder = options.text_encoder or [None]
+    if ignored:
+        log.warning(
+            f"Warning: --text-encoder is given more than once, and only {options.text_encoder} is "
+            "used. For a model with several text encoders, use --pipeline."
+        )
+    names = {field.name for field in fields(Settings)}
+    settings = Settings(**{name: value for name, value in vars(options).items() if name in names})
     strategy = "ddp" if options.devices * options.num_nodes > 1 else "auto"
     try:
         fabric = Fabric(

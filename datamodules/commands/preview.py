@@ -26,7 +26,8 @@ def parser() -> Parser:
     )
     parser.option("vqgan", "show reconstructions, or decode stored tokens", metavar="CHECKPOINT")
     parser.option("vqgan-config", "its YAML, if that is not beside it", metavar="FILE")
-    parser.option("vae", "decode latents with this diffusers AutoencoderKL", metavar="MODEL")
+    parser.option("vae", "decode latents with this diffusers VAE", metavar="MODEL")
+    parser.option("pipeline", "or with this pipeline's", metavar="MODEL")
     return parser
 
 
@@ -46,7 +47,9 @@ def main(args: list[str]) -> None:
         )
     ranks = len(steps[0][1].indices)
     require(options.rank < ranks, "--rank", options.rank, f"below the world size, {ranks}")
-    painter = preview.Painter.load(options.vqgan, options.vqgan_config, options.vae)
+    painter = preview.Painter.load(
+        options.vqgan, options.vqgan_config, options.vae or options.pipeline
+    )
     sheet = painter.sheet(dataset, steps, options.rank)
     try:
         sheet.save(options.out)

@@ -6,6 +6,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -14,6 +15,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from datamodules.callbacks.encoding import EncodeCallback
 from datamodules.callbacks.throughput import ThroughputCallback
 from datamodules.callbacks.vqgan import VQGANTokenizationCallback
 from datamodules.commands.checkpoints import (
@@ -29,9 +31,41 @@ from datamodules.commands.configs import (
 from datamodules.commands.train_arguments import expand
 from datamodules.errors import DataError, gist
 from datamodules.load.batch import remedy_for
+from datamodules.load.objects import load_object
 from datamodules.modules.signals import SignalsBetweenSteps
+from t2i_tokenizers.pipeline import PipelineEncoder
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class EncodeOptions:
+    """Encodes each batch as a pipeline's denoiser expects. What a store has already is left.
+
+    Args:
+        pipeline: A diffusers pipeline, by hub name or folder.
+        encoder: Or an Encoder of your own, by class path.
+        images: Whether the pipeline encodes images.
+        text: Whether it encodes prompts.
+        max_length: Tokens in a prompt. By default, as many as it samples with.
+        precision: That its weights are loaded in: 32, bf16 or 16.
+        chunk_size: Images encoded at once, to bound memory. By default, the batch.
+    """
+
+    pipeline: str | None = None
+    encoder: str | dict[str, Any] | None = None
+    images: bool = True
+    text: bool = True
+    max_length: int | None = None
+    precision: str | int = "32"
+    chunk_size: int | None = None
+
+    def callbacks(self) -> list[Callback]:
+        encoders = [load_object(self.encoder, "--encode.encoder")] if self.encoder else []
+        if self.pipeline:
+            parts = (self.images, self.text, self.max_length)
+            encoders.append(PipelineEncoder(self.pipeline, *parts, precision=self.precision))
+        return [EncodeCallback(encoder, chunk_size=self.chunk_size) for encoder in encoders]
 
 
 class TrainCLI(LightningCLI):
@@ -50,6 +84,7 @@ class TrainCLI(LightningCLI):
         )
         text = "A VQGAN checkpoint. With one, batches get image_tokens."
         parser.add_argument("--vqgan.checkpoint", type=str | None, default=None, help=text)
+        parser.add_class_arguments(EncodeOptions, "encode", instantiate=False)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)  # without Lightning's warning about sys.argv
@@ -61,6 +96,7 @@ class TrainCLI(LightningCLI):
         own: list[Callback] = [ThroughputCallback(), FinalCheckpoint(), SignalsBetweenSteps()]
         if self.config.vqgan.checkpoint:
             own.insert(0, VQGANTokenizationCallback(**self.config.vqgan.as_dict()))
+        own[:0] = EncodeOptions(**self.config.encode.as_dict()).callbacks()
         listed = config["callbacks"] or []
         listed = listed if isinstance(listed, list) else [listed]
         if config["enable_checkpointing"] is False:

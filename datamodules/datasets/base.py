@@ -22,7 +22,7 @@ from datamodules.errors import DataError, require
 from datamodules.io import cache
 from datamodules.io.failures import RETRY_SECONDS
 from datamodules.io.storage import DataPath, Storage
-from datamodules.load.collate import copy_rows
+from datamodules.load.collate import copy_rows, padded_shape
 from datamodules.load.context import Augmentation
 from datamodules.load.readers import Reader
 from datamodules.plan.batching import Batching
@@ -31,6 +31,7 @@ from datamodules.plan.position import CAPTIONS, Fingerprint
 from datamodules.plan.schedules import Schedule, SingleSchedule
 from datamodules.plan.steps import Plan
 from datamodules.sources.fields import TEXT_EMBEDS, Text
+from t2i_tokenizers.latents import LatentScaling
 from t2i_tokenizers.prompts import PromptTokenizer
 
 _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
@@ -203,7 +204,7 @@ class Dataset(ABC):
         return None
 
     @property
-    def latent_scale(self) -> float | None:
+    def latent_scaling(self) -> LatentScaling | None:
         return None
 
     @property
@@ -258,12 +259,13 @@ class Dataset(ABC):
         return Splits(*({0: split} if split else {} for split in splits))
 
 
-def embeddings_of(texts: Sequence[Text]) -> torch.Tensor | None:
+def embeddings_of(texts: Sequence[Text], length: int | None = None) -> torch.Tensor | None:
     """float32 (N,L,D), if there are texts and they have embeddings."""
     if not texts or TEXT_EMBEDS.name not in texts[0].arrays:
         return None
-    embeddings = np.empty((len(texts), *texts[0].shapes[TEXT_EMBEDS.name]), np.float32)
-    copy_rows(embeddings, [text.arrays[TEXT_EMBEDS.name] for text in texts])
+    rows = [text.arrays[TEXT_EMBEDS.name] for text in texts]
+    embeddings = np.empty((len(rows), *padded_shape(rows, length)), np.float32)
+    copy_rows(embeddings, rows, is_ragged=True)
     return torch.from_numpy(embeddings)
 
 

@@ -16,11 +16,11 @@ from datamodules.io.limits import Limits
 from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath
 from datamodules.load.features import FeatureReader
-from datamodules.load.readers import LatentScaling
 from datamodules.sources.features import EmptyContext, FeatureSource, read_previews
 from datamodules.sources.fields import Text
 from datamodules.sources.jdb import JDBSource
 from datamodules.sources.mscoco import MSCOCOSource
+from t2i_tokenizers.latents import LatentScaling
 
 
 @with_options
@@ -77,8 +77,8 @@ class FeatureDataset(Dataset):
     options: FeatureOptions
 
     @property
-    def latent_scale(self) -> float:
-        return self.options.latent_scale
+    def latent_scaling(self) -> LatentScaling:
+        return LatentScaling(self.options.latent_scale)
 
     @property
     def latent_shape(self) -> tuple[int, ...]:
@@ -120,7 +120,7 @@ class FeatureDataset(Dataset):
         options = self.options
         if options.fid_stats is not None and not self._path(options.fid_stats).is_file():
             raise DataError(f"fid_stats: there is no file {options.fid_stats}. Check the path.")
-        reader = FeatureReader(source, self._empty, LatentScaling(options.latent_scale), resolution)
+        reader = FeatureReader(source, self._empty, self.latent_scaling, resolution)
         if options.null_text_ratio and trains and reader.empty_text() is None:
             found = f"it is {self._empty.text.shapes}" if self._empty.text else "there is none"
             raise DataError(

@@ -16,7 +16,7 @@ from datamodules.errors import DataError, require
 from datamodules.plan.mixing import MixedSchedule
 from datamodules.plan.position import Fingerprint
 from datamodules.plan.schedules import Schedule
-from datamodules.sources.fields import MOMENTS, TEXT_EMBEDS, ColumnField
+from datamodules.sources.fields import LATENTS, TEXT_EMBEDS, ColumnField
 
 _PASSED_ON = (
     "seed",
@@ -84,10 +84,11 @@ class MixDataset(Dataset):
     is_mix = True
 
     prompt_tokenizer = _from_sources("prompt_tokenizer")
-    latent_scale = _from_sources("latent_scale")
+    latent_scaling = _from_sources("latent_scaling")
     latent_shape = _from_sources("latent_shape")
     vocab_size = _from_sources("vocab_size")
     empty_context = _from_sources("empty_context")
+    preview_contexts = _from_sources("preview_contexts")
     previews = _from_sources("previews")
     why_captions_may_differ = _from_sources("why_captions_may_differ")
     evaluates_on_everything = _from_sources("evaluates_on_everything")
@@ -148,7 +149,7 @@ def _check_agreement(splits: list[Split]) -> None:
 def _keys(split: Split) -> set[str]:
     """The keys of a split's batches, with the widths that one model depends on."""
     batch, _ = split.load(split.alone(split.records.indices[0]), 0, training=True)
-    images = (image for image in split.source.fields.images if image.has(MOMENTS))
+    images = (image for image in split.source.fields.images if image.gives(LATENTS.name))
     axes = {TEXT_EMBEDS.name: -1} | {"latents" + image.suffix: 1 for image in images}
     kinds = {column.key: column for column in split.source.fields.columns}
     return {

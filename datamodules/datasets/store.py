@@ -16,8 +16,15 @@ from datamodules.load.geometry import View
 from datamodules.load.store import StoreReader
 from datamodules.plan.batching import Batching
 from datamodules.plan.dealing import BucketedRecords, Records
-from datamodules.sources.fields import INPUT_IDS, MOMENTS, TEXT_EMBEDS, Text
+from datamodules.sources.fields import (
+    ATTENTION_MASK,
+    INPUT_IDS,
+    LATENTS,
+    MOMENTS,
+    Text,
+)
 from datamodules.store.reader import Store, StoredSplit
+from t2i_tokenizers.latents import LatentScaling
 from t2i_tokenizers.prompts import PromptTokenizer
 
 
@@ -53,15 +60,15 @@ class StoreDataset(PromptDataset):
         return Store(self._path(self.options.root))
 
     @property
-    def latent_scale(self) -> float:
-        return self.store.info.latent_scale
+    def latent_scaling(self) -> LatentScaling:
+        return self.store.info.latent_scaling
 
     @property
     def latent_shape(self) -> tuple[int, ...] | None:
         split = self.first_split
         arrays = split.reader.record(split.records.indices[0]).image(0, None, View())
         if MOMENTS.name not in arrays:
-            return None
+            return arrays[LATENTS.name].shape if LATENTS.name in arrays else None
         channels, *grid = arrays[MOMENTS.name].shape
         return (channels // 2, *grid)
 
@@ -72,12 +79,17 @@ class StoreDataset(PromptDataset):
     @property
     def empty_context(self) -> torch.Tensor | None:
         empty = self.store.info.empty_prompt
-        embeddings = embeddings_of([] if empty is None else [self.store.text(empty)])
+        texts = [] if empty is None else [self.store.text(empty)]
+        embeddings = embeddings_of(texts, self.store.info.text_length)
         return None if embeddings is None else embeddings[0]
 
     @property
     def previews(self) -> list[Text]:
         return list(map(self.store.text, self.store.info.preview_prompts))
+
+    @property
+    def preview_contexts(self) -> torch.Tensor | None:
+        return embeddings_of(self.previews, self.store.info.text_length)
 
     def open_splits(self) -> Splits:
         store, options = self.store, self.options
@@ -105,7 +117,8 @@ class StoreDataset(PromptDataset):
         if buckets := self.store.buckets:
             records = BucketedRecords(source.records, buckets, source.bucket_of, fixed_grids=True)
             records = limited(records, source, options.max_crop)
-        if self._prompt_transform and TEXT_EMBEDS in source.fields.text_arrays:
+        is_encoded = set(source.fields.text_arrays) - {INPUT_IDS, ATTENTION_MASK}
+        if self._prompt_transform and is_encoded:
             raise DataError(
                 f"{self.store.root} holds text embeddings, which prompt_transform cannot change. "
                 "Give it to the data that you pack, with --caption-variants N, or pack no text."

@@ -51,6 +51,10 @@ class Batch(TypedDict, total=False):
     valid: Tensor  # bool (B,), outside training: False for padding and unreadable records
 
 
+# (seed, epoch), which key a record's latent noise. It is there only until an encoder has used it.
+DRAWS = "_draws"
+
+
 def is_batch_key(name: str) -> bool:
     """Whether it is one, or could be one for some image."""
     of_images = ("images_", "latents_", "latent_moments_", "image_tokens_")
@@ -75,13 +79,15 @@ _REMEDIES = {
         "VQGANTokenizationCallback), or use a store packed with --vqgan."
     ),
     **dict.fromkeys(
-        ("latents", "latent_moments"), "Use a feature set, or a store packed with --vae."
+        ("latents", "latent_moments"),
+        "Add --encode.pipeline MODEL, or use a feature set or a store with latents.",
     ),
     "prompts": "Use a source with captions.",
     **dict.fromkeys(
         ("input_ids", "attention_mask"), "Give the data a tokenizer (--data.tokenizer NAME)."
     ),
-    "text_embeds": "Use a feature set, or a store packed with --text-encoder.",
+    "text_embeds": "Add --encode.pipeline MODEL, or use a feature set or a store with embeddings.",
+    **dict.fromkeys(("pooled_embeds", "text_mask"), "Encode with a pipeline whose family has it."),
     "labels": "Use class folders.",
 }
 

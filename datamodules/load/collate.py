@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from datamodules.load.context import BatchContext
-from datamodules.load.latents import sample_latents
+from datamodules.load.latents import is_sampled, sample_latents
 from datamodules.load.readers import Reader
 from datamodules.load.sample import Sample
 from datamodules.load.transforms import TransformError
@@ -44,6 +44,7 @@ class Collator:
         self._lists |= {column.key: [] for column in fields.columns if not column.dtype}
         self._waiting: list[Sample] = []
         self._copied = 0
+        self._ragged = {array.name for array in fields.text_arrays if array.is_ragged}
 
     def add(self, sample: Sample) -> None:
         self._waiting.append(sample)
@@ -58,13 +59,16 @@ class Collator:
             for key, array in (
                 self._fields.batch_arrays | dict.fromkeys(added, DECODED[0])
             ).items():
-                self._tensors[key] = self._allocate(array, np.shape(samples[0][key]))
+                rows = [sample[key] for sample in samples] if array.is_ragged else [samples[0][key]]
+                self._tensors[key] = self._allocate(array, padded_shape(rows, array.length))
                 self._arrays[key] = self._tensors[key].numpy()
         if self._context.augmentation.image_transform:
             self._check_like_the_first(samples[0], added)
         # Images last, so that their moments are still in the processor's cache for `finish`.
         for key, out in reversed(self._arrays.items()):
-            copy_rows(out[first : self._copied], [sample[key] for sample in samples])
+            copy_rows(
+                out[first : self._copied], [sample[key] for sample in samples], key in self._ragged
+            )
         for key, values in self._lists.items():
             values += [sample[key] for sample in samples]
 
@@ -97,8 +101,9 @@ class Collator:
                 moments = self._arrays[MOMENTS.name + image.suffix]
                 shape = (len(moments), moments.shape[1] // 2, *moments.shape[2:])
                 latents = self._buffers.allocate(shape, moments.dtype)
-                key = self._context.key("noise" + image.suffix)
-                sample_latents(moments, key, indices, self._reader.latent_scaling, latents.numpy())
+                scaling, noise = self._reader.latent_scaling, "noise" + image.suffix
+                key = self._context.key(noise) if is_sampled(image.suffix, scaling) else None
+                sample_latents(moments, key, indices, scaling, latents.numpy())
                 batch["latents" + image.suffix] = latents
         return batch
 
@@ -110,9 +115,19 @@ class Collator:
         return self._buffers.allocate((self._rows, *grid, channels), dtype).permute(0, 3, 1, 2)
 
 
-def copy_rows(out: np.ndarray, rows: Sequence[Any]) -> None:
-    """Each is an array or a number, and is converted to the type of `out`."""
-    if getattr(rows[0], "dtype", None) is BFLOAT16:
+def padded_shape(rows: Sequence[Any], length: int | None) -> tuple[int, ...]:
+    """That of the longest row, or with this length."""
+    shape = max(map(np.shape, rows))
+    return (length, *shape[1:]) if length else shape
+
+
+def copy_rows(out: np.ndarray, rows: Sequence[Any], is_ragged: bool = False) -> None:
+    """Each is an array or a number, and is converted to the type of `out`. Zeros pad it."""
+    if is_ragged:
+        for place, row in zip(out, rows, strict=True):
+            copy_rows(place[None, : len(row)], [row])
+            place[len(row) :] = 0
+    elif getattr(rows[0], "dtype", None) is BFLOAT16:
         for place, row in zip(out, rows, strict=True):
             widen_into(place, row)
     elif out.ndim > 1 and out.flags.c_contiguous:

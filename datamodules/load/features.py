@@ -8,10 +8,11 @@ import numpy as np
 from datamodules.errors import BadRecord
 from datamodules.load.geometry import View
 from datamodules.load.images import ImageReader
-from datamodules.load.readers import ImageOrigin, LatentScaling, Reader
+from datamodules.load.readers import ImageOrigin, Reader
 from datamodules.plan.buckets import Size
 from datamodules.sources.features import EmptyContext, FeatureSource
 from datamodules.sources.fields import MOMENTS, Text
+from t2i_tokenizers.latents import LatentScaling
 
 
 @dataclass(frozen=True)

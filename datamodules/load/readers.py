@@ -10,12 +10,8 @@ from datamodules.load.geometry import View
 from datamodules.plan.buckets import Size
 from datamodules.sources.fields import Text
 from datamodules.sources.source import Source
+from t2i_tokenizers.latents import LatentScaling
 from t2i_tokenizers.prompts import PromptTokenizer
-
-
-class LatentScaling(NamedTuple):
-    scale: float = 1.0
-    shift: float = 0.0
 
 
 class ImageOrigin(NamedTuple):

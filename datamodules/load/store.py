@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.load.geometry import View
-from datamodules.load.readers import ImageOrigin, LatentScaling, Reader
+from datamodules.load.readers import ImageOrigin, Reader
 from datamodules.plan.buckets import Size
 from datamodules.sources.fields import ImageField, Text
 from datamodules.store.reader import StoredSplit
@@ -20,7 +20,7 @@ class StoreReader(Reader):
     def __init__(self, source: StoredSplit, tokenizer: PromptTokenizer | None = None) -> None:
         info, self.tokenizer = source.store.info, tokenizer
         self.source, self.fixed_caption = source, source.fixed_caption
-        self.latent_scaling = LatentScaling(info.latent_scale, info.latent_shift)
+        self.latent_scaling = info.latent_scaling
 
     def record(self, index: int) -> "StoredRecord":
         starts = self.source.prompt_starts
@@ -33,7 +33,10 @@ class StoreReader(Reader):
 
     def conventions(self) -> dict[str, object]:
         encoders = self.source.store.info.encoders
-        known = {name: (own["digest"], own.get("scale")) for name, own in encoders.items()}
+        known = {  # a digest is of the weights as they were loaded
+            name + own.get("weights", ""): (own["digest"], own.get("scale"))
+            for name, own in encoders.items()
+        }
         return {**known, "latent scale and shift": self.latent_scaling}
 
 

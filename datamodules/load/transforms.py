@@ -1,6 +1,5 @@
 """The user's own code on a record: `prompt_transform` and `image_transform`."""
 
-import pkgutil
 import random
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamodules.errors import DataError, gist, require
+from datamodules.errors import gist, require
+from datamodules.load.objects import load_object
 from datamodules.plan.draws import key_of
 
 _GLOBAL_GENERATORS = threading.RLock()
@@ -37,17 +37,7 @@ class TransformError(RuntimeError):
 
 def load_transform(given: Any, option: str) -> Any:
     """A callable from one, from its dotted path, or from {"class_path": ..., "init_args": ...}."""
-    path, arguments = given, dict[str, Any]()
-    if isinstance(given, Mapping):
-        path, arguments = given.get("class_path"), given.get("init_args") or {}
-    try:
-        found = pkgutil.resolve_name(path) if isinstance(path, str) else path
-        transform = found(**arguments) if isinstance(found, type) else found
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise DataError(
-            f'{option}: cannot make "{path}" ({gist(error)}). Name an importable function or '
-            "class, as in my_file.MyTransform, with any arguments under init_args."
-        ) from error
+    transform = load_object(given, option)
     require(given is None or callable(transform), option, given, "a callable, or the path of one")
     return transform
 

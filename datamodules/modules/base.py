@@ -5,7 +5,8 @@ import warnings
 import weakref
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from typing import Any, Protocol, runtime_checkable
+from functools import partial
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from lightning.fabric.utilities.data import AttributeDict
@@ -19,7 +20,7 @@ from datamodules.datasets.split import Split
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError, require
 from datamodules.io.notices import warn
-from datamodules.load.batch import Batch, image_suffixes, is_mask
+from datamodules.load.batch import DRAWS, Batch, image_suffixes, is_mask
 from datamodules.modules.hyperparameters import as_plain, refuse_left_out
 from datamodules.modules.loaders import LightningTrainLoader, TrialLoader
 from datamodules.modules.progress import (
@@ -38,11 +39,17 @@ from datamodules.runtime.progress import OwnProgress
 from t2i_tokenizers.pixels import normalize
 
 
-@runtime_checkable
 class BatchEncoder(Protocol):
     """A callback that adds keys to each batch."""
 
+    @property
+    def needs_draws(self) -> bool: ...
+
     def encode_batch(self, batch: Any) -> None: ...
+
+
+def _is_encoder(callback: object) -> TypeGuard[BatchEncoder]:
+    return hasattr(callback, "encode_batch")
 
 
 class BaseDataModule(Options, LightningDataModule):
@@ -102,7 +109,9 @@ class BaseDataModule(Options, LightningDataModule):
             _ = dataset.schedule  # refuses data with no training split
             self._report_worst_crop(dataset)
         if self.trainer and self._is_running():
-            self._encoders = callbacks_of(self.trainer, BatchEncoder)  # type: ignore[type-abstract]
+            self._encoders = [
+                each for each in callbacks_of(self.trainer, object) if _is_encoder(each)
+            ]
             pixels = dataset.options.batching(1).pixels_per_batch
             if pixels and callbacks_of(self.trainer, BatchSizeFinder):
                 raise DataError(
@@ -249,15 +258,22 @@ class BaseDataModule(Options, LightningDataModule):
     def _fetcher(self, splits: dict[int, Split], training: bool) -> BatchFetcher:
         dataset, placement = self.open_dataset(), self._placement()
         fetcher = BatchFetcher(
-            dataset, splits, training, placement, self._bad_records, self._deliver
+            dataset,
+            splits,
+            training,
+            placement,
+            self._bad_records,
+            partial(self._deliver, dataset.options.seed),
         )
         self._fetchers.add(fetcher)
         return fetcher
 
-    def _deliver(self, batch: Batch) -> Batch:
-        if self.trainer and self._is_running() and step_takes_iterator(self.trainer):
-            return as_for_a_step(self.trainer, batch)
-        return batch
+    def _deliver(self, seed: int, batch: Batch, step: Step) -> Batch:
+        if self.trainer is None or not self._is_running():
+            return batch
+        if any(encoder.needs_draws for encoder in self._encoders):
+            batch[DRAWS] = (seed, step.epoch)  # type: ignore[literal-required]
+        return as_for_a_step(self.trainer, batch) if step_takes_iterator(self.trainer) else batch
 
     def _placement(self) -> Placement:
         (rank, world_size), device = ranks.place(), None

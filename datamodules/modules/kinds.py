@@ -13,6 +13,7 @@ from datamodules.datasets.prompts import PromptListOptions
 from datamodules.datasets.store import StoreOptions
 from datamodules.errors import DataError
 from datamodules.modules.base import BaseDataModule
+from t2i_tokenizers.latents import LatentScaling, by_channel
 from t2i_tokenizers.prompts import PromptTokenizer
 
 
@@ -28,6 +29,17 @@ class _WithFeatures(BaseDataModule):
     def latent_shape(self) -> tuple[int, ...] | None:
         """(channels, height, width) of the first record's `latents`, if it has them."""
         return self.open_dataset().latent_shape
+
+    @property
+    def latent_scaling(self) -> LatentScaling | None:
+        """Its `undo(latents)` gives what the VAE decodes."""
+        return self.open_dataset().latent_scaling
+
+    @property
+    def latent_shift(self) -> float | torch.Tensor | None:
+        """latents = (z - latent_shift) * latent_scale. One number, or (C,1,1)."""
+        scaling = self.latent_scaling
+        return None if scaling is None else by_channel(scaling.shift, torch.device("cpu"))
 
     @property
     def empty_context(self) -> torch.Tensor | None:
@@ -46,8 +58,10 @@ class _WithFeatures(BaseDataModule):
 
 class _WithStores(_WithFeatures):
     @property
-    def latent_scale(self) -> float | None:
-        return self.open_dataset().latent_scale
+    def latent_scale(self) -> float | torch.Tensor | None:
+        """One number, or (C,1,1)."""
+        scaling = self.latent_scaling
+        return None if scaling is None else by_channel(scaling.scale, torch.device("cpu"))
 
     @property
     def vocab_size(self) -> int | None:

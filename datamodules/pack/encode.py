@@ -4,19 +4,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 
 from datamodules.errors import BadRecord
 from datamodules.pack.database import Place
-from datamodules.pack.encoders import describe
 from datamodules.pack.items import DatasetItems, Item
 from datamodules.runtime.workers import map_in_threads
-from datamodules.sources.fields import PIXELS
-from datamodules.store.shards import narrowed, serialize
+from datamodules.sources.fields import LATENTS, MOMENTS, PIXELS, TEXT_MASK
+from datamodules.store.shards import RAGGED, STARTS, narrowed, serialize
 from datamodules.store.writer import StoreWriter
-from t2i_tokenizers.encoder import Encoder
+from t2i_tokenizers.encoder import Encoder, run_encoder
+from t2i_tokenizers.pixels import normalize
 
 Row = dict[str, torch.Tensor]  # one item's arrays, by name
 
@@ -42,9 +43,7 @@ class ShardMaker:
             tick()
         for rows in forms.values():
             keys = [item.key for item, _ in rows]
-            tensors = {
-                name: self._stack(name, [row[name] for _, row in rows]) for name in rows[0][1]
-            }
+            tensors = self._tensors([row for _, row in rows])
             file = self.writer.add_shard(serialize(keys, tensors))
             places += [Place(key, file, row) for row, key in enumerate(keys)]
         return places
@@ -52,13 +51,15 @@ class ShardMaker:
     def row_bytes(self, candidates: Iterator[Item], is_image: bool) -> int:
         """What one of these items takes in a shard, found by encoding the first that load."""
         float_bytes = getattr(torch, self.items.settings.dtype).itemsize
-        at_once = len(self.items.images) * len(self.items.flips) if is_image else 1  # of a record
+        at_once = (
+            len(self.items.images) * len(self.items.flips) if is_image else self._texts_to_weigh
+        )
         for _ in range(64):
             sizes = [
                 len(item.key) // 2
                 + sum(
                     x.numel() * float_bytes if x.is_floating_point() else x.nbytes
-                    for x in (self._stack(name, [value]) for name, value in row.items())
+                    for x in self._tensors([row]).values()
                 )
                 for item, row in self._encoded(list(islice(candidates, at_once)), is_image)
                 if not isinstance(row, BadRecord)
@@ -66,6 +67,11 @@ class ShardMaker:
             if sizes:
                 return sum(sizes) // len(sizes)
         return 1
+
+    @property
+    def _texts_to_weigh(self) -> int:
+        """Without their padding, they differ in size."""
+        return 32 if any(TEXT_MASK.name in own.gives for own in self.items.encoders) else 1
 
     def _encoded(self, items: list[Item], is_image: bool) -> Iterator[tuple[Item, Row | BadRecord]]:
         def load(batch: Sequence[Item]) -> list[tuple[Item, Row | BadRecord]]:
@@ -77,7 +83,7 @@ class ShardMaker:
             if is_image:
                 self._encode_images(good)
             else:
-                _run(self.items.text_encoders, [row for _, row in good])
+                self._encode_texts(good)
             yield from loaded
 
     def _load(self, item: Item, is_image: bool) -> Row | BadRecord:
@@ -87,15 +93,37 @@ class ShardMaker:
             return error
         return {key: torch.from_numpy(np.array(value, order="C")) for key, value in arrays.items()}
 
-    def _encode_images(self, rows: list[tuple[Item, Row]]) -> None:
+    def _encode_images(self, loaded: list[tuple[Item, Row]]) -> None:
         items = self.items
-        _run(
-            items.image_encoders,
-            [row for own, row in rows if items.encoders_for(items.field_of(own))],
-        )
-        for item, row in rows:
+        if rows := [row for item, row in loaded if items.encoders_for(items.field_of(item))]:
+            images = torch.stack([row[PIXELS.name] for row in rows]).to(items.device)
+            _run(items.image_encoders, {PIXELS.name: normalize(images)}, rows)
+        for item, row in loaded:
             if not items.keeps_pixels(items.field_of(item)):
                 del row[PIXELS.name]
+            if LATENTS.name in row:  # and not a sample of a feature set's own
+                row.pop(MOMENTS.name, None)
+
+    def _encode_texts(self, loaded: list[tuple[Item, Row]]) -> None:
+        items, rows = self.items, [row for _, row in loaded]
+        names = {name for encoder in items.text_encoders for name in encoder.takes}
+        if not rows or not names:
+            return
+        batch: dict[str, Any] = {
+            n: torch.stack([row[n] for row in rows]) for n in names - {"prompts"}
+        }
+        batch["text_dropped"] = torch.tensor([items.is_dropped_text(item) for item, _ in loaded])
+        batch = {name: value.to(items.device) for name, value in batch.items()}
+        _run(
+            items.text_encoders,
+            batch | {"prompts": [items.text(i).prompt for i, _ in loaded]},
+            rows,
+        )
+        for row in rows:
+            if TEXT_MASK.name in row:
+                used = row[TEXT_MASK.name].nonzero()
+                length = int(used.max()) + 1 if len(used) else 0
+                row |= {name: row[name][:length].clone() for name in RAGGED if name in row}
 
     def _cast(self, item: Item, row: Row) -> Row | BadRecord:
         for key, value in row.items():
@@ -113,19 +141,31 @@ class ShardMaker:
         remedy = "Check its weights" if settings.precision == "32" else "Pack with --precision 32"
         return f"came from the encoder with NaN or inf. {remedy}, or exclude the record."
 
-    def _stack(self, name: str, values: list[torch.Tensor]) -> torch.Tensor:
-        vocab_size = describe(self.items.encoders).get("vqgan", {}).get("vocab_size")
-        return narrowed(name, torch.stack(values), vocab_size)
+    def _tensors(self, rows: list[Row]) -> dict[str, torch.Tensor]:
+        """As a shard holds them."""
+        tensors = {
+            name: (torch.cat if _is_ragged(name, rows[0]) else torch.stack)([r[name] for r in rows])
+            for name in rows[0]
+        }
+        if TEXT_MASK.name in tensors:
+            tensors[STARTS] = torch.tensor([0] + [len(row[TEXT_MASK.name]) for row in rows]).cumsum(
+                0
+            )
+        vocab_size = self.items.described.get("vqgan", {}).get("vocab_size")
+        return {name: narrowed(name, values, vocab_size) for name, values in tensors.items()}
 
 
-def _run(encoders: list[Encoder], rows: list[Row]) -> None:
+def _run(encoders: list[Encoder], batch: dict[str, Any], rows: list[Row]) -> None:
     """Adds their outputs to the rows."""
-    for encoder in encoders if rows else ():
-        batch = {name: torch.stack([row[name] for row in rows]) for name in encoder.takes}
-        for name, values in encoder.encode(batch).items():
+    for encoder in encoders:
+        for name, values in run_encoder(encoder, batch).items():
             for row, value in zip(rows, values.cpu(), strict=True):
                 row[name] = value
 
 
 def _form(row: Row) -> str:
-    return repr(sorted((key, value.shape) for key, value in row.items()))
+    return repr(sorted((key, value.shape[_is_ragged(key, row) :]) for key, value in row.items()))
+
+
+def _is_ragged(name: str, row: Row) -> bool:
+    return name in RAGGED and TEXT_MASK.name in row

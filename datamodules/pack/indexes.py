@@ -8,15 +8,17 @@ from typing import Any
 
 from datamodules.errors import DataError
 from datamodules.pack.database import PackDatabase, Place
-from datamodules.pack.encoders import describe
 from datamodules.pack.items import EXTRAS, DatasetItems
 from datamodules.runtime.bad_records import allowance, too_many_bad
 from datamodules.sources.fields import REFERENCE, TARGETS, ColumnField
 from datamodules.sources.table import TableSource
 from datamodules.store.info import PROMPTS, StoreInfo, records_schema
 from datamodules.store.writer import StoreWriter
+from t2i_tokenizers.latents import LatentScaling
 
 log = logging.getLogger(__name__)
+
+_OF_VERSION_1 = {"latent_moments", "image_tokens", "text_embeds"}
 
 
 @dataclass
@@ -47,13 +49,15 @@ class Indexer:
             roles=[image.suffix for image in items.images],
             empty_prompt=extra_ids[0] if items.empty else None,
             preview_prompts=extra_ids[bool(items.empty) :],
-            latent_scale=items.latent_scaling.scale,
-            latent_shift=items.latent_scaling.shift,
-            encoders=describe(items.encoders),
+            latent_scale=_plain(items.latent_scaling.scale),
+            latent_shift=_plain(items.latent_scaling.shift),
+            encoders=items.described,
             preprocessing=items.preprocessing,
             recipe=recipe,
             columns={own.key: {"kind": own.kind, "shape": own.shape} for own in self._columns},
             has_weights=self._has_weights,
+            arrays=sorted({key for own in items.encoders for key in own.gives} - _OF_VERSION_1),
+            latent_form=_latent_form(items.latent_scaling),
             has_extra_images=any(own.name not in (*TARGETS, REFERENCE) for own in items.images),
         )
 
@@ -117,3 +121,14 @@ class Indexer:
 
     def _number(self, place: Place) -> int:
         return self.shards.setdefault(place.file, len(self.shards))
+
+
+def _plain(value: float | tuple[float, ...]) -> float | list[float]:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _latent_form(scaling: LatentScaling) -> dict[str, Any]:
+    """Empty if version 1 can say it all."""
+    is_by_channel = isinstance(scaling.scale, tuple) or isinstance(scaling.shift, tuple)
+    form = {"fold": scaling.fold, "mean_of_reference": scaling.mean_of_reference}
+    return form if is_by_channel or scaling.fold > 1 or scaling.mean_of_reference else {}

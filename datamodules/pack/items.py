@@ -18,15 +18,14 @@ from datamodules.datasets.features import FeatureDataset
 from datamodules.datasets.images import ImageDataset, ImageOptions
 from datamodules.datasets.split import Split
 from datamodules.errors import BadRecord, DataError, require
-from datamodules.load.readers import LatentScaling
-from datamodules.pack.encoders import Settings, load_encoders, signature
+from datamodules.pack.encoders import Settings, describe, load_encoders, signature
 from datamodules.pack.records import RecordToPack
 from datamodules.plan.buckets import Size
 from datamodules.plan.dealing import BucketedRecords
-from datamodules.sources.fields import PIXELS, REFERENCE, ImageField, Text
+from datamodules.sources.fields import LATENTS, MOMENTS, PIXELS, REFERENCE, ImageField, Text
 from datamodules.sources.records import CELLS, WEIGHTS
 from t2i_tokenizers.encoder import Encoder
-from t2i_tokenizers.image_encoders import VAEEncoder
+from t2i_tokenizers.latents import LatentScaling
 from t2i_tokenizers.text_encoder import TextEncoder
 
 EXTRAS = "extras"  # stands for a split, with one record: the empty prompt, then the previews
@@ -50,7 +49,7 @@ class DatasetItems:
                 f"A {'mix' if dataset.is_mix else kind} cannot be packed. Pack the images or "
                 "features that it reads, each source into a store of its own."
             )
-        self.dataset, self.settings = dataset, settings
+        self.dataset, self.settings, self.device = dataset, settings, device
         self.splits, self.first = dataset.named_splits, dataset.first_split
         self.encoders = load_encoders(settings, device)
         self.image_encoders = [each for each in self.encoders if PIXELS.name in each.takes]
@@ -60,9 +59,9 @@ class DatasetItems:
         self.tokenizer = dataset.prompt_tokenizer
         self.latent_scaling = self.first.reader.latent_scaling
         for encoder in self.encoders:
-            dataset.check_stride(encoder.stride, encoder.kind.upper())
-            if isinstance(encoder, VAEEncoder):
-                self.latent_scaling = LatentScaling(*encoder.latent_scaling)
+            dataset.check_stride(encoder.stride, type(encoder).__name__.removesuffix("Encoder"))
+            if {MOMENTS.name, LATENTS.name} & set(encoder.gives):
+                self.latent_scaling = encoder.latent_scaling or LatentScaling()
             if isinstance(encoder, TextEncoder):
                 length = dataset.options.option_values().get("max_length")
                 self.tokenizer = encoder.tokenizer(self.tokenizer, length)
@@ -70,6 +69,9 @@ class DatasetItems:
             self._check_inputs(split)
         self.images = self._image_fields()
         self._check_names()
+        if all(image.name != REFERENCE for image in self.images):  # so that it may be version 1
+            self.latent_scaling = self.latent_scaling._replace(mean_of_reference=False)
+        self.described = describe(self.encoders, settings)
 
     def encoders_for(self, image: ImageField) -> list[Encoder]:
         is_left = image.is_mask or image.name in (self.settings.pixels_only or ())
@@ -130,6 +132,8 @@ class DatasetItems:
         encoders = signature(self.text_encoders, self.settings)
         row["images"], row["prompts"] = images, [text.prompt for text in texts]
         row["texts"] = [_key(encoders, text.prompt, *text.arrays.values()) for text in texts]
+        if name == EXTRAS and self.empty and any("prompts" in own.takes for own in self.encoders):
+            row["texts"][0] = _key(encoders, "dropped")  # which need not be what "" is encoded to
         return row | cells | {"hash": _key(*images, *row["texts"], row["label"], *cells.items())}
 
     def image(self, item: Item) -> dict[str, np.ndarray]:
@@ -143,6 +147,9 @@ class DatasetItems:
         texts, _ = self._texts(item.split, RecordToPack(self.splits[item.split], item.record))
         return texts[item.number]
 
+    def is_dropped_text(self, item: Item) -> bool:
+        return item.split == EXTRAS and item.number == 0 and self.empty is not None
+
     def describe(self, item: Item) -> str:
         if item.split == EXTRAS:
             return f"the prompt {self.text(item).prompt!r}"
@@ -151,9 +158,13 @@ class DatasetItems:
     def _check_inputs(self, split: Split) -> None:
         name, fields = split.source.name, split.source.fields
         if self.image_encoders and not fields.images[0].has(PIXELS):
-            raise DataError(f"{name} has no images to encode. Leave out --vae and --vqgan.")
+            raise DataError(
+                f"{name} has no images to encode. Leave out --vae and --vqgan, or add --only text."
+            )
         if self.text_encoders and not fields.has_prompts:
-            raise DataError(f"{name} has no prompts to encode. Leave out --text-encoder.")
+            raise DataError(
+                f"{name} has no prompts to encode. Leave out --text-encoder, or add --only images."
+            )
         if self.settings.preview_prompts and fields.text_arrays and not self.text_encoders:
             raise DataError("--preview-prompts for a feature set need a --text-encoder.")
 
@@ -182,6 +193,7 @@ class DatasetItems:
             made_by = signature(encoders, self.settings)
             made_by += " and pixels" * bool(encoders and self.keeps_pixels(image))
             replaced = {array for encoder in encoders for array in encoder.gives}
+            replaced |= {MOMENTS.name} if LATENTS.name in replaced else set()
             content = ""
             for flip, origin in zip(self.flips, origins, strict=True):
                 if not flip or origin is not origins[0]:  # or the same file would be hashed again

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -44,6 +45,9 @@ def pack(
 
     `source_name` is the DataModule's class, and `config` its file. The store keeps both.
     """
+    earlier = _earlier_store(root)
+    as_before = bool(earlier and earlier.recipe.get("settings", {}).get("float32_weights", True))
+    settings = replace(settings, float32_weights=as_before)
     writer = StoreWriter(root)
     group = RankGroup(writer.scratch)
     quiet = quiet or group.rank > 0
@@ -70,18 +74,25 @@ def pack(
         ) from error
 
 
-def _keep_encoders(root: Path, items: DatasetItems) -> None:
-    """A forgotten flag must not throw away hours of encoding."""
+def _earlier_store(root: Path) -> StoreInfo | None:
     try:
-        earlier = StoreInfo.read(DataPath.of(root)).encoders
+        return StoreInfo.read(DataPath.of(root))
     except NewerStore:
         raise
-    except DataError:  # unfinished or damaged, which this pack mends
+    except DataError:  # none, or unfinished or damaged, which this pack mends
+        return None
+
+
+def _keep_encoders(root: Path, items: DatasetItems) -> None:
+    """A forgotten flag must not throw away hours of encoding."""
+    if (earlier := _earlier_store(root)) is None:
         return
-    for name in earlier.keys() - {encoder.kind for encoder in items.encoders}:
+    settings = earlier.recipe.get("settings", {})
+    for kind in earlier.encoders.keys() - items.described.keys():
+        flag = next((name for name in (kind, "pipeline", "encoder") if settings.get(name)), kind)
         raise DataError(
-            f"{root} was packed with --{name.replace('_', '-')} {earlier[name]['name']}, and all "
-            "that it gave would be deleted. Name it again, or give --out a new folder."
+            f"{root} was packed with --{flag.replace('_', '-')} {settings.get(flag)}, and all that "
+            "it gave would be deleted. Name it again, or give --out a new folder."
         )
 
 

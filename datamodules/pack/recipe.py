@@ -15,7 +15,7 @@ from datamodules.datasets.features import JDBOptions, MSCOCOOptions
 from datamodules.datasets.images import ImageOptions, PairOptions
 from datamodules.errors import DataError, gist
 from datamodules.io.configs import data_section
-from datamodules.pack.encoders import Settings, describe
+from datamodules.pack.encoders import Settings
 from datamodules.pack.hashing import hash_records, hashing_tasks
 from datamodules.pack.items import EXTRAS, DatasetItems
 from datamodules.runtime.cores import core_count
@@ -51,6 +51,8 @@ def recipe_of(
 def stale(store: Store, dataset: Dataset | None = None) -> Iterator[str]:
     """How the store differs from a pack of `dataset` now; by default, of its own source."""
     info, recipe = store.info, store.info.recipe
+    if recipe.get("settings", {}).get("encoder"):  # a store is data, and a class is code
+        raise DataError("It was packed with --encoder. Packing it again redoes what is stale.")
     try:
         folder = Path(str(store.root)).resolve() / recipe["folder"]
         with contextlib.chdir(folder if folder.is_dir() else "."):
@@ -59,12 +61,12 @@ def stale(store: Store, dataset: Dataset | None = None) -> Iterator[str]:
             extras = items.hash_record(EXTRAS, 0)["texts"]
     except (KeyError, TypeError) as error:
         raise DataError(f"Its recipe is damaged ({gist(error)}).") from error
-    for name, now in describe(items.encoders).items():
+    for name, now in items.described.items():
         if now["digest"] != info.encoders[name]["digest"]:
             yield f"The weights of the {name} {now['name']} have changed."
     scaling = "the latent scale and shift"
     before = info.preprocessing | {scaling: [info.latent_scale, info.latent_shift]}
-    settings = items.preprocessing | {scaling: items.latent_scaling}
+    settings = items.preprocessing | {scaling: items.latent_scaling[:2]}
     for name, value in json.loads(json.dumps(settings)).items():
         if value != (then := before[name]):
             yield f"It was packed with other settings: {name} was {then}, and is now {value}."

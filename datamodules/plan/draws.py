@@ -17,20 +17,19 @@ def key_of(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(text).digest()[:8], "little")
 
 
-_GOLDEN, _FIRST_FACTOR, _SECOND_FACTOR = map(
-    np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
-)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+FACTORS = (np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB))
 _30, _27, _31 = map(np.uint64, (30, 27, 31))
 
 
 def bits(key: int | np.ndarray, records: np.ndarray) -> np.ndarray:
     """64 random bits for each record (SplitMix64, with the record as its counter)."""
-    x = records.astype(np.uint64) * _GOLDEN + np.asarray(key, np.uint64)
+    x = records.astype(np.uint64) * GOLDEN + np.asarray(key, np.uint64)
     shifted = x >> _30
     x ^= shifted
-    x *= _FIRST_FACTOR
+    x *= FACTORS[0]
     x ^= np.right_shift(x, _27, out=shifted)
-    x *= _SECOND_FACTOR
+    x *= FACTORS[1]
     x ^= np.right_shift(x, _31, out=shifted)
     return x
 
@@ -46,11 +45,11 @@ def multiply_by_noise(rows: np.ndarray, key: int, records: np.ndarray) -> None:
     levels = words.astype("<u8", copy=False).view("<u2")[:, : rows.shape[1]]
     step = max(1, (1 << 16) // rows.shape[1])  # in pieces that stay in the CPU's cache
     for start in range(0, len(rows), step):
-        rows[start : start + step] *= _quantiles().take(levels[start : start + step], mode="wrap")
+        rows[start : start + step] *= quantiles().take(levels[start : start + step], mode="wrap")
 
 
 @cache
-def _quantiles() -> np.ndarray:
+def quantiles() -> np.ndarray:
     middles = (np.arange(1 << 16) + 0.5) / (1 << 16)
     return np.array(list(map(NormalDist().inv_cdf, middles.tolist())), np.float32)
 

@@ -3,12 +3,16 @@
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 
+from datamodules.callbacks.encoding import EncodeCallback
 from datamodules.errors import DataError
+from datamodules.modules.progress import callbacks_of
 from datamodules.reference.base import ReferenceModel
 from datamodules.reference.networks import Denoiser
 from datamodules.tools.pictures import false_colour
+from t2i_tokenizers.vae import VAEEncoder
 
 
 class FlowMatching(ReferenceModel):
@@ -30,7 +34,7 @@ class FlowMatching(ReferenceModel):
     def configure_model(self) -> None:
         if self.hparams["channels"] is None:
             shape = getattr(self.trainer.datamodule, "latent_shape", None)  # type: ignore[attr-defined]
-            self.hparams["channels"] = shape[0] if shape else 3
+            self.hparams["channels"] = shape[0] if shape else _encoded_channels(self.trainer) or 3
         if not hasattr(self, "denoiser"):
             self.denoiser = Denoiser(self.hparams["channels"], self.hparams["width"])
 
@@ -56,6 +60,14 @@ class FlowMatching(ReferenceModel):
                 f"{self.hparams['channels']}. Set --model.channels {data.shape[1]}."
             )
         return data
+
+
+def _encoded_channels(trainer: Trainer) -> int | None:
+    """Of the latents that a callback makes."""
+    parts = (part for own in callbacks_of(trainer, EncodeCallback) for part in own.encoder.parts)
+    return next(
+        (part.describe()["channels"] for part in parts if isinstance(part, VAEEncoder)), None
+    )
 
 
 def draw_noise(like: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:

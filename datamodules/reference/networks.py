@@ -34,6 +34,8 @@ class TextEncoder(nn.Module):
         weight = self.out.weight
         mask = batch.get("attention_mask")
         if "text_embeds" in batch:
+            if mask is not None and mask.shape != batch["text_embeds"].shape[:2]:
+                mask = None  # it is of the data's own tokenizer
             embeds = batch["text_embeds"].float()
             features = embeds @ _random_table(embeds.shape[-1], weight.device)
             features = features / features.square().mean(-1, keepdim=True).add(1).sqrt()

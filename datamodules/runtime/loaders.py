@@ -62,7 +62,7 @@ class BatchFetcher:
         training: bool,
         placement: Placement,
         bad_records: BadRecordCounter,
-        deliver: Callable[[Batch], Batch],
+        deliver: Callable[[Batch, Step], Batch],
     ) -> None:
         """`deliver` is applied to each batch, in the consumer's thread."""
         has_transforms = any(split.augmentation.has_transforms for split in splits.values())
@@ -85,10 +85,10 @@ class BatchFetcher:
             )
         asked = time.perf_counter()
         results = self.workers.map(plan)
-        for (batch, problems), source in zip(results, plan.table["source"], strict=True):
-            self.bad_records.add(self._splits[source], source, problems)
+        for (batch, problems), step in zip(results, plan, strict=True):
+            self.bad_records.add(self._splits[step.source], step.source, problems)
             self.seconds_waited += time.perf_counter() - asked
-            yield self._deliver(cast(Batch, batch))
+            yield self._deliver(cast(Batch, batch), step)
             asked = time.perf_counter()
 
 

@@ -15,20 +15,24 @@ class ArrayField(NamedTuple):
     dtype: str  # in the batch
     is_grid: bool = False  # its last two axes run over the image, so it can be cropped
     channels_last: bool = False  # in memory
+    is_ragged: bool = False  # each has a length of its own, and is padded in the batch
+    length: int | None = None  # that it is padded to, if not to the longest
 
 
 PIXELS = ArrayField("images", "uint8", is_grid=True)
 MOMENTS = ArrayField("latent_moments", "float32", is_grid=True)
 IMAGE_TOKENS = ArrayField("image_tokens", "int64", is_grid=True)
+LATENTS = ArrayField("latents", "float32", is_grid=True)  # only where they are not a sample
 GEOMETRY = (ArrayField("original_sizes", "int64"), ArrayField("crop_offsets", "int64"))
 # Left as the decoder lays them out: the transposition is the device's work.
 DECODED = (PIXELS._replace(channels_last=True), *GEOMETRY)
 
 TEXT_EMBEDS = ArrayField("text_embeds", "float32")
+TEXT_MASK = ArrayField("text_mask", "int64")
 INPUT_IDS = ArrayField("input_ids", "int64")
 ATTENTION_MASK = ArrayField("attention_mask", "int64")
 
-IMAGE_ARRAYS = (PIXELS, MOMENTS, IMAGE_TOKENS, *GEOMETRY)
+IMAGE_ARRAYS = (PIXELS, MOMENTS, LATENTS, IMAGE_TOKENS, *GEOMETRY)
 TEXT_ARRAYS = (TEXT_EMBEDS, ATTENTION_MASK, INPUT_IDS)
 
 # The names of the images that a model learns from. Any other image only goes with those.
@@ -59,6 +63,11 @@ class ImageField:
         """By batch key. Only a target's geometry is of use to a model."""
         own = (array for array in self.arrays if self.is_target or array not in GEOMETRY)
         return {array.name + self.suffix: array for array in own}
+
+    def gives(self, name: str) -> bool:
+        """Whether its batches have this key, with its suffix."""
+        is_sampled = name == LATENTS.name and self.has(MOMENTS)
+        return is_sampled or any(own.name == name for own in self.arrays)
 
     def has(self, array: ArrayField) -> bool:
         return any(own.name == array.name for own in self.arrays)

@@ -14,6 +14,7 @@ from datamodules.io.storage import DataPath
 from datamodules.io.text import read_text
 from datamodules.sources.fields import ColumnField
 from datamodules.sources.records import CELLS, WEIGHTS
+from t2i_tokenizers.latents import LatentScaling
 
 FORMAT, VERSION = "t2i-store", 2  # a store that needs nothing new is still written as version 1
 INFO = "store.json"
@@ -46,8 +47,8 @@ class StoreInfo:
     roles: list[str]  # for each of a record's images, what its batch keys end in
     empty_prompt: int | None
     preview_prompts: list[int]
-    latent_scale: float
-    latent_shift: float
+    latent_scale: float | list[float]  # from version 2 on, it may be by channel
+    latent_shift: float | list[float]
     encoders: dict[str, dict[str, Any]]
     preprocessing: dict[str, Any]
     recipe: dict[str, Any]  # how to open the source again, to see whether it has changed
@@ -55,6 +56,20 @@ class StoreInfo:
     columns: dict[str, dict[str, Any]] = field(default_factory=dict)  # "kind" and "shape", by key
     has_weights: bool = False  # of the captions
     has_extra_images: bool = False
+    arrays: list[str] = field(default_factory=list)  # what encoders gave, beyond version 1's
+    latent_form: dict[str, Any] = field(default_factory=dict)  # any more of LatentScaling
+
+    @property
+    def latent_scaling(self) -> LatentScaling:
+        scale, shift = (
+            tuple(x) if isinstance(x, list) else x for x in (self.latent_scale, self.latent_shift)
+        )
+        return LatentScaling(scale, shift, **self.latent_form)
+
+    @property
+    def text_length(self) -> int | None:
+        """What embeddings that are stored without padding are padded to, if not to the longest."""
+        return next(filter(None, (own.get("length") for own in self.encoders.values())), None)
 
     @property
     def column_fields(self) -> tuple[ColumnField, ...]:

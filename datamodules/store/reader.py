@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -14,10 +15,19 @@ import pyarrow.parquet as pq
 from datamodules.errors import DataError
 from datamodules.io.storage import DataPath
 from datamodules.plan.buckets import Buckets
-from datamodules.sources.fields import IMAGE_ARRAYS, PIXELS, TEXT_ARRAYS, Fields, ImageField, Text
+from datamodules.sources.fields import (
+    IMAGE_ARRAYS,
+    PIXELS,
+    TEXT_ARRAYS,
+    TEXT_MASK,
+    ArrayField,
+    Fields,
+    ImageField,
+    Text,
+)
 from datamodules.sources.records import CELLS, WEIGHTS
 from datamodules.store.info import INFO, StoreInfo
-from datamodules.store.shards import KEYS, tensors_in
+from datamodules.store.shards import BFLOAT16, KEYS, RAGGED, RaggedRows, rows_in, tensors_in
 
 _MAPPED_AT_ONCE = 30_000  # Linux allows a process 65,530 mappings
 
@@ -72,8 +82,8 @@ class Store:
         with pq.ParquetFile(content) as file:
             return file.read(columns, use_threads=False)
 
-    def _arrays(self, shard: int) -> list[tuple[str, np.ndarray]]:
-        return [(name, array) for name, array in self._map(shard).items() if name != KEYS]
+    def _arrays(self, shard: int) -> list[tuple[str, np.ndarray | RaggedRows]]:
+        return rows_in(self._map(shard))
 
     def _map(self, shard: int) -> dict[str, np.ndarray]:
         path = self.root / self.info.shards[shard]
@@ -179,17 +189,29 @@ class StoredSplit:
         first, images = self.records[0], []
         for slot, suffix in enumerate(self.store.info.roles):
             stored = self.store.item(*self.places[first, slot, 0])
-            arrays = tuple(array for array in IMAGE_ARRAYS if array.name in stored)
+            arrays = tuple(self._declared(name, stored[name]) for name in _in_order(stored))
             is_mask = PIXELS.name in stored and len(stored[PIXELS.name]) == 1
             images.append(ImageField(suffix.removeprefix("_"), arrays, is_mask))
         text = self.store.text(self.prompt_ids[0])
         return Fields(
             tuple(images),
-            tuple(array for array in TEXT_ARRAYS if array.name in text.arrays),
+            tuple(
+                text_field(name, text.arrays, self.store.info.text_length)
+                for name in _in_order(text.arrays)
+            ),
             has_prompts=text.prompt is not None,
             has_labels=bool(self.labels[first] >= 0),
             columns=self.store.info.column_fields,
         )
+
+    def _declared(self, name: str, array: np.ndarray) -> ArrayField:
+        """An array of a user's encoder is a grid if it is the image's size over its stride."""
+        if known := [own for own in IMAGE_ARRAYS if own.name == name]:
+            return known[0]
+        stride = self.store.info.encoders.get("image_encoder", {}).get("downsample", 1)
+        sizes = self.store.buckets.sizes if self.store.buckets else []
+        is_grid = array.ndim > 1 and tuple(side * stride for side in array.shape[-2:]) in sizes
+        return ArrayField(name, _batch_type(array), is_grid)
 
     @cached_property
     def _files(self) -> list[pa.ChunkedArray]:
@@ -202,3 +224,19 @@ class StoredSplit:
         spread = np.zeros((len(self), *values.shape[1:]), values.dtype)
         spread[self.records] = values
         return spread
+
+
+def text_field(name: str, arrays: Mapping[str, np.ndarray], length: int | None) -> ArrayField:
+    field = ArrayField(name, _batch_type(arrays[name]))
+    is_ragged = name in RAGGED and TEXT_MASK.name in arrays
+    return field._replace(is_ragged=True, length=length) if is_ragged else field
+
+
+def _batch_type(array: np.ndarray) -> str:
+    return "float32" if array.dtype.kind == "f" or array.dtype is BFLOAT16 else "int64"
+
+
+def _in_order(names: Iterable[str]) -> list[str]:
+    """The usual ones first."""
+    usual = [array.name for array in (*IMAGE_ARRAYS, *TEXT_ARRAYS)]
+    return [name for name in usual if name in names] + sorted(set(names) - set(usual))

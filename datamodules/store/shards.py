@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -10,9 +11,13 @@ import torch
 
 from datamodules.io.failures import UnusableFile
 from datamodules.io.storage import DataPath
-from datamodules.sources.fields import GEOMETRY, IMAGE_TOKENS
+from datamodules.sources.fields import GEOMETRY, IMAGE_TOKENS, TEXT_EMBEDS, TEXT_MASK
 
 KEYS = "keys"  # uint8 (rows, 16): a hash of all that each row was made from
+STARTS = (
+    "starts"  # (rows + 1,): where each row of the RAGGED arrays starts, if they have no padding
+)
+RAGGED = (TEXT_EMBEDS.name, TEXT_MASK.name)
 BFLOAT16 = np.dtype("V2")  # numpy has no such type
 _DTYPES = {
     "F32": "<f4",
@@ -22,6 +27,7 @@ _DTYPES = {
     "U16": "<u2",
     "U32": "<u4",
     "I32": "<i4",
+    "I64": "<i8",
 }
 
 
@@ -42,6 +48,27 @@ def tensors_in(shard: pa.Buffer) -> dict[str, np.ndarray]:
     return arrays
 
 
+@dataclass(frozen=True)
+class RaggedRows:
+    values: np.ndarray
+    starts: np.ndarray
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        return self.values[self.starts[row] : self.starts[row + 1]]
+
+
+def rows_in(tensors: dict[str, np.ndarray]) -> list[tuple[str, np.ndarray | RaggedRows]]:
+    """A shard's arrays by name, each of which gives an item's value by its row."""
+    return [
+        (
+            name,
+            RaggedRows(array, tensors[STARTS]) if name in RAGGED and STARTS in tensors else array,
+        )
+        for name, array in tensors.items()
+        if name not in (KEYS, STARTS)
+    ]
+
+
 def widen_into(out: np.ndarray, stored: np.ndarray) -> None:
     """From BFLOAT16, which is the upper half of a float32."""
     np.left_shift(stored.view(np.uint16), 16, out=out.view(np.uint32), dtype=np.uint32)
@@ -49,11 +76,15 @@ def widen_into(out: np.ndarray, stored: np.ndarray) -> None:
 
 def narrowed(name: str, values: torch.Tensor, vocab_size: int | None) -> torch.Tensor:
     """Whole numbers in the type that a shard holds them in."""
-    if values.dtype != torch.int64:
+    if values.dtype != torch.int64 or (values.numel() and values.abs().max() >= 2**31):
         return values
-    if name in (array.name for array in GEOMETRY) or values.min() < 0:
+    if name in (array.name for array in GEOMETRY) or (values < 0).any():
         return values.to(torch.int32)
-    largest = vocab_size - 1 if name == IMAGE_TOKENS.name and vocab_size else int(values.max())
+    largest = (
+        vocab_size - 1
+        if name == IMAGE_TOKENS.name and vocab_size
+        else int(values.max() if values.numel() else 0)
+    )
     kinds = (torch.uint8, torch.uint16, torch.uint32)
     return values.to(next(kind for kind in kinds if largest <= torch.iinfo(kind).max))
 

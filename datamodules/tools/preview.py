@@ -18,7 +18,7 @@ from datamodules.plan.steps import Step
 from datamodules.sources.fields import LOSER, REFERENCE, WINNER
 from datamodules.tools.pictures import Cell, contact_sheet, false_colour, token_colours
 from t2i_tokenizers.checkpoints import read_checkpoint
-from t2i_tokenizers.image_encoders import VAEEncoder, VQGANEncoder
+from t2i_tokenizers.vae import VAEEncoder
 from t2i_tokenizers.vqgan import VQGAN
 
 Named = tuple[str, Step]
@@ -53,13 +53,13 @@ def steps_before(dataset: Dataset, checkpoint: Path, count: int) -> list[Named]:
 
 @dataclass
 class Painter:
-    vqgan: VQGANEncoder | None
+    vqgan: VQGAN | None
     vae: VAEEncoder | None
 
     @classmethod
     def load(cls, vqgan: str | None, config: str | None, vae: str | None) -> "Painter":
         return cls(
-            VQGANEncoder(vqgan, VQGAN.load(vqgan, config)) if vqgan else None,
+            VQGAN.load(vqgan, config) if vqgan else None,
             VAEEncoder(vae) if vae else None,
         )
 
@@ -107,14 +107,13 @@ class Painter:
         if "images" in one:
             pictures.append(images := one["images"].expand(-1, 3, -1, -1))
             if self.vqgan and not is_mask(one["images"]):
-                pictures.append(again := self.vqgan.decode(self.vqgan.encode(one)["image_tokens"]))
+                pictures.append(again := self.vqgan.decode(self.vqgan.encode(images)))
                 remark = f", PSNR {-10 * (again - images / 255).square().mean().log10():.1f} dB"
         if "image_tokens" in one:
             tokens = one["image_tokens"]
             pictures.append(self.vqgan.decode(tokens) if self.vqgan else token_colours(tokens))
         if "latents" in one and self.vae:
-            scale, shift = split.reader.latent_scaling
-            pictures.append(self.vae.decode(one["latents"] / scale + shift))
+            pictures.append(self.vae.decode(split.reader.latent_scaling.undo(one["latents"])))
         elif "latents" in one:
             pictures.append(false_colour(one["latents"]))
         return pictures, remark

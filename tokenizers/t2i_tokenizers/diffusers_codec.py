@@ -18,7 +18,7 @@ class DiffusersCodec(Codec):
     def __init__(self, name: str, config: Mapping[str, Any]) -> None:
         super().__init__()
         kind = import_diffusers("A VQModel folder").VQModel
-        self.model = load_pretrained(kind, name, ("", "vqvae", "movq"), low_cpu_mem_usage=False)
+        self.model = load_pretrained(kind, name, ("", "vqvae", "movq"))
         self.downsample = 2 ** (len(self.model.config.block_out_channels) - 1)
         span = config.get("pixel_range")
         if span is None and self.model.config.lookup_from_codebook:

@@ -1,47 +1,121 @@
 """What a frozen model offers a callback, `t2i pack` and `t2i preview` alike."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
 
-from t2i_tokenizers.vqgan import DTYPES, Precision
+from t2i_tokenizers.errors import DataError, require
+from t2i_tokenizers.float32 import true_float32
+from t2i_tokenizers.latents import LatentScaling
 
-Tensors = Mapping[str, torch.Tensor]  # by batch key, without an image's ending such as "_win"
+Inputs = Mapping[str, Any]  # by batch key, without an image's ending such as "_win"
 
 
 class Encoder(Protocol):
-    """Takes some keys of a batch, and gives others."""
+    """Takes a batch's images or its prompts, and gives other keys.
 
-    kind: str  # its name in a store, such as "vae"
-    takes: tuple[str, ...]
+    A subclass sets `takes` and `gives`, and writes `encode`. The other members have defaults,
+    which work on the torch modules among its attributes.
+    """
+
+    takes: tuple[str, ...]  # ("images",) or ("prompts",)
     gives: tuple[str, ...]
+
+    def encode(self, batch: Inputs) -> dict[str, torch.Tensor]:
+        """A row for each record, for each key in `gives`.
+
+        "images" is float32 in [-1, 1], on the device. "prompts" is a list, and comes with
+        "text_dropped", which says where it holds "" in place of a dropped caption.
+        """
 
     @property
     def stride(self) -> int:
-        """What an image's sides must be multiples of; 1 for text."""
+        """What an image's sides must be multiples of."""
+        return 1
+
+    @property
+    def latent_scaling(self) -> LatentScaling | None:
+        """For one that gives "latent_moments": how a sample of those becomes `latents`."""
+        return None
 
     @property
     def signature(self) -> object:
         """Plain values that change whenever its outputs would. Stores hold a hash of the repr()."""
+        settings = {n: v for n, v in vars(self).items() if isinstance(v, str | int | float | tuple)}
+        return type(self).__qualname__, list(map(weights_digest, _modules(self))), settings
+
+    def to(self, device: torch.device) -> object:
+        for module in _modules(self):
+            module.requires_grad_(False).eval().to(device)
+        return self
+
+    @property
+    def parts(self) -> list["Encoder"]:
+        """One that takes both images and prompts is two encoders."""
+        return [self]
 
     def describe(self) -> dict[str, Any]:
-        """What a store records of it, with at least its "name" and a "digest" of its weights."""
+        """What a store records of it. Its "kind" is its name there."""
+        digest = hashlib.sha256(repr(self.signature).encode()).hexdigest()
+        name = f"{type(self).__module__}.{type(self).__qualname__}"
+        kind = "image_encoder" if "images" in self.takes else "prompt_encoder"
+        return {"kind": kind, "name": name, "digest": digest, "downsample": self.stride}
 
-    def to(self, device: torch.device) -> None: ...
 
-    def encode(self, batch: Tensors) -> dict[str, torch.Tensor]:
-        """Images are uint8, or floats in [-1, 1]. The results are on the encoder's device."""
+def parts_of(encoder: Any) -> list[Encoder]:
+    """Checks a user's encoder."""
+    require(Encoder in type(encoder).__mro__, "An encoder", encoder, "a t2i_tokenizers.Encoder")
+    for part in encoder.parts:
+        takes = set(getattr(part, "takes", ()))
+        if not getattr(part, "gives", ()) or not takes or ("images" in takes and len(takes) > 1):
+            raise DataError(
+                f'{type(part).__name__} must set `gives`, and `takes` to ("images",) or '
+                '("prompts",). For both, write two encoders, and list them in `parts`.'
+            )
+    return list(encoder.parts)
+
+
+def run_encoder(encoder: Encoder, batch: Inputs) -> dict[str, torch.Tensor]:
+    """Its outputs in the types of a batch, with zeros wherever `text_mask` has them."""
+    with torch.no_grad():
+        outputs = encoder.encode(batch)
+    if outputs.keys() != set(encoder.gives):
+        found = ", ".join(outputs)
+        raise DataError(f"{type(encoder).__name__} gave {found}, but `gives` is {encoder.gives}.")
+    outputs = {
+        key: value.float() if value.is_floating_point() else value.long()
+        for key, value in outputs.items()
+    }
+    if "text_mask" in outputs and "text_embeds" in outputs:
+        outputs["text_embeds"] = outputs["text_embeds"].where(
+            outputs["text_mask"][..., None] > 0, 0
+        )
+    return outputs
 
 
 def weights_digest(model: torch.nn.Module, *settings: object) -> str:
     digest = hashlib.sha256(repr(settings).encode())
     for _, value in sorted(model.state_dict().items()):
-        digest.update(value.cpu().contiguous().numpy().data)
+        digest.update(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
-def autocast(device: torch.device, precision: Precision) -> torch.autocast:
-    reduced = precision != "32"
-    return torch.autocast(device.type, DTYPES[precision] if reduced else None, enabled=reduced)
+@contextmanager
+def computing_in(dtype: torch.dtype, model: Any) -> Iterator[None]:
+    """Whatever the Trainer's precision and torch's TF32 settings. Float32 weights are autocast."""
+    is_cast = dtype != torch.float32 and model.dtype == torch.float32
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast(model.device.type, dtype if is_cast else None, is_cast))
+        if dtype == torch.float32:
+            stack.enter_context(true_float32())
+        yield
+
+
+def _modules(encoder: object) -> list[torch.nn.Module]:
+    if isinstance(encoder, torch.nn.Module):
+        return list(encoder.children())
+    return [value for value in vars(encoder).values() if isinstance(value, torch.nn.Module)]

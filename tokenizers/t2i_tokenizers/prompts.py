@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from t2i_tokenizers.errors import DataError, why_not_loaded
+from t2i_tokenizers.pretrained import locate
 
 # Only scripts that put spaces between words count: in Chinese, a mark between letters is a quote.
 _LETTER = "[0-9A-Za-z\u00c0-\u052f]"
@@ -117,7 +118,9 @@ def _load(name: str) -> Any:
     if name == "byt5":
         return transformers.ByT5Tokenizer()
     try:
-        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        root, subfolder = (name, "") if os.path.isdir(name) else locate(name)
+        options = {"subfolder": subfolder, "trust_remote_code": False}
+        return transformers.AutoTokenizer.from_pretrained(root, **options)
     except (OSError, ValueError) as error:
         raise DataError(
             f'Cannot load the tokenizer "{name}": {why_not_loaded(name, error)}. Give a hub name, '

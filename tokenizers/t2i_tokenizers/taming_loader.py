@@ -75,16 +75,24 @@ def load_taming(checkpoint: Path, config: Mapping[str, Any], config_name: str) -
         for name, value in content.get("state_dict", content).items()
         if isinstance(value, torch.Tensor) and name.startswith(tuple(prefix + p for p in _PARTS))
     }
-    if faults := _mismatches(codec.state_dict(), weights):
-        raise DataError(
-            f"{checkpoint} does not fit {config_name}: {'; '.join(faults[:5])} "
-            f"({len(faults)} in all). Pass the config that this checkpoint was trained with."
-        )
-    # Copied, so that the file may change or go while the model is in use.
-    codec.load_state_dict(
-        {name: value.to(torch.float32, copy=True) for name, value in weights.items()}, assign=True
-    )
+    remedy = "Pass the config that this checkpoint was trained with."
+    assign_weights(codec, weights, f"{checkpoint} does not fit {config_name}", remedy)
     return codec
+
+
+def assign_weights(
+    model: torch.nn.Module, weights: dict[str, torch.Tensor], fault: str, remedy: str
+) -> None:
+    """Into a model on the meta device, where they must fit exactly."""
+    if faults := _mismatches(model.state_dict(), weights):
+        raise DataError(f"{fault}: {'; '.join(faults[:5])} ({len(faults)} in all). {remedy}")
+    # Copied, so that the file may change or go while the model is in use.
+    copies = {name: value.to(_type_for(value), copy=True) for name, value in weights.items()}
+    model.load_state_dict(copies, assign=True)
+
+
+def _type_for(weight: torch.Tensor) -> torch.dtype:
+    return torch.float32 if weight.is_floating_point() else weight.dtype
 
 
 def _refuse_unsupported(target: str, params: Mapping[str, Any], config_name: str) -> None:

@@ -1,17 +1,23 @@
 """An encoder of text: the last hidden state of a CLIP or T5 model."""
 
 import logging
+import os
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from t2i_tokenizers.encoder import Tensors, autocast, weights_digest
-from t2i_tokenizers.errors import DataError, require, why_not_loaded
-from t2i_tokenizers.pretrained import load_pretrained
+from t2i_tokenizers.encoder import Encoder, Inputs, computing_in, weights_digest
+from t2i_tokenizers.errors import DataError, require
+from t2i_tokenizers.pretrained import (
+    PIPELINE_INDEX,
+    fetch,
+    fetch_json,
+    find_config,
+    load_pretrained,
+)
 from t2i_tokenizers.prompts import PromptTokenizer
-from t2i_tokenizers.vqgan import Precision
+from t2i_tokenizers.vqgan import DTYPES, Precision
 
 log = logging.getLogger(__name__)
 
@@ -23,15 +29,28 @@ _MODELS = {
 }
 
 
-class TextEncoder:
-    kind = "text_encoder"
-    takes: tuple[str, ...]
+class TextEncoder(Encoder):
     gives: tuple[str, ...] = ("text_embeds",)
-    stride = 1
 
-    def __init__(self, name: str, scale: float = 1.0, precision: Precision = "32") -> None:
-        self.name, self.scale, self.precision = name, scale, precision
-        self._model = _load(name)
+    def __init__(
+        self,
+        name: str,
+        scale: float = 1.0,
+        precision: Precision = "32",
+        *,
+        float32_weights: bool = False,
+    ) -> None:
+        import transformers
+
+        self.name, self.scale, self._dtype = name, scale, DTYPES[precision]
+        self._root, self._subfolder, config = find_config(name, "text_encoder", "text encoder")
+        kind = config.get("model_type")
+        wanted = f"of the CLIP or T5 families ({', '.join(_MODELS)}), or given by --pipeline"
+        require(kind in _MODELS, "The text encoder", kind, wanted)
+        _warn_if_one_of_several(self._root, self._subfolder)
+        model_class = getattr(transformers, _MODELS[str(kind)])
+        dtype = torch.float32 if float32_weights else self._dtype
+        self._model = load_pretrained(model_class, self._root, [self._subfolder], dtype)
         self._config = self._model.config
         # CLIP is causal, and diffusion models are trained on its output without a mask.
         is_masked = "clip" not in self._config.model_type
@@ -44,29 +63,23 @@ class TextEncoder:
 
     def describe(self) -> dict[str, Any]:
         rest = {"scale": self.scale, "width": self._config.hidden_size}
-        return {"name": self.name, "digest": self.signature[0], **rest}
+        return {"kind": "text_encoder", "name": self.name, "digest": self.signature[0], **rest}
 
-    def to(self, device: torch.device) -> None:
-        self._model.to(device)
-
-    @torch.no_grad()
-    def encode(self, batch: Tensors) -> dict[str, torch.Tensor]:
+    def encode(self, batch: Inputs) -> dict[str, torch.Tensor]:
         device = self._model.device
-        with autocast(device, self.precision):
+        with computing_in(self._dtype, self._model):
             output = self._model(**{key: batch[key].to(device) for key in self.takes})
         return {"text_embeds": output.last_hidden_state.float() * self.scale}
 
     def tokenizer(self, given: PromptTokenizer | None, max_length: int | None) -> PromptTokenizer:
         """The given tokenizer if it speaks this model's vocabulary, and else the model's own."""
-        name = self.name
-        homes = [
-            home
-            for home in (Path(name), Path(name, "tokenizer"))
-            if any(home.glob("tokenizer*.json"))
-        ]
-        if homes or not Path(name).is_dir():
+        name, own_folder = self.name, self._subfolder
+        homes = [own_folder, own_folder.replace("text_encoder", "tokenizer"), "tokenizer", ""]
+        files = ("tokenizer_config.json", "tokenizer.json", "spiece.model")
+        found = (home for home in homes for f in files if fetch(self._root, os.path.join(home, f)))
+        if (home := next(found, None)) is not None:
             length = given.max_length if given else max_length or 77
-            own = PromptTokenizer(homes[0] if homes else name, length)
+            own = PromptTokenizer(f"{self._root}/{home}".rstrip("/"), length)
             if given and given.tokenizer.get_vocab() != own.tokenizer.get_vocab():
                 log.warning(f"The data's tokenizer is not that of {name}, whose own is used.")
                 given = None
@@ -82,20 +95,11 @@ class TextEncoder:
         return given
 
 
-def _load(name: str) -> Any:
-    import transformers
-
-    subfolder = "text_encoder" if Path(name, "text_encoder").is_dir() else ""
-    try:
-        config = transformers.AutoConfig.from_pretrained(
-            name, subfolder=subfolder, trust_remote_code=False
+def _warn_if_one_of_several(root: str, subfolder: str) -> None:
+    index = fetch_json(root, PIPELINE_INDEX) if subfolder else {}
+    encoders = [name for name in index if name.startswith("text_encoder") and all(index[name])]
+    if len(encoders) > 1:
+        log.warning(
+            f"Warning: {root} has {len(encoders)} text encoders, and --text-encoder takes only its "
+            f"{subfolder}. That is not what its denoiser expects: use --pipeline {root}."
         )
-    except (OSError, ValueError) as error:
-        raise DataError(
-            f'Cannot load the text encoder "{name}": {why_not_loaded(name, error)}. Give a hub '
-            "name, or a folder written by save_pretrained."
-        ) from error
-    wanted = f"of the CLIP or T5 families ({', '.join(_MODELS)})"
-    require(config.model_type in _MODELS, "The text encoder", config.model_type, wanted)
-    model_class = getattr(transformers, _MODELS[config.model_type])
-    return load_pretrained(model_class, name, (subfolder,), dtype=torch.float32)

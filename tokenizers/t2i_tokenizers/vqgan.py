@@ -10,6 +10,7 @@ import torch
 import yaml
 from torch import nn
 
+from t2i_tokenizers.checkpoints import read_checkpoint
 from t2i_tokenizers.codec import Codec
 from t2i_tokenizers.errors import DataError, gist
 from t2i_tokenizers.float32 import true_float32
@@ -25,7 +26,9 @@ class VQGAN(nn.Module):
     def __init__(self, codec: Codec) -> None:
         super().__init__()
         self.codec = codec
-        self.requires_grad_(False).eval().to(memory_format=torch.channels_last)
+        for module in self.requires_grad_(False).eval().modules():
+            if isinstance(module, nn.Conv2d):
+                module.to(memory_format=torch.channels_last)
 
     @classmethod
     def load(
@@ -33,24 +36,36 @@ class VQGAN(nn.Module):
         checkpoint: str | os.PathLike[str],
         config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     ) -> "VQGAN":
-        """Load a taming or ldm checkpoint, or a diffusers `VQModel` by folder or hub name.
+        """Load a taming, ldm or LlamaGen checkpoint, or diffusers' `VQModel`, Janus or Emu3.
 
         Args:
-            checkpoint: The weights, or a folder that holds them.
+            checkpoint: The weights, a folder that holds them, or a hub name.
             config: A YAML file or its content. By default, the YAML beside the checkpoint.
         """
         path = Path(checkpoint).expanduser()
-        if _is_diffusers(path):
+        if _is_pretrained(path):
             from t2i_tokenizers.diffusers_codec import DiffusersCodec
+            from t2i_tokenizers.pretrained import fetch_json
 
+            if "model_type" in (own := fetch_json(str(path), "config.json")):  # of transformers
+                from t2i_tokenizers.multimodal import load_multimodal
+
+                return cls(load_multimodal(str(path), own))
             return cls(DiffusersCodec(str(path), _read_config(config or {})))
+        from t2i_tokenizers.llamagen import llamagen_weights, load_llamagen
         from t2i_tokenizers.taming_loader import find_config, load_taming
 
         if path.is_dir():
-            found = [*path.glob("*.ckpt"), *path.glob("checkpoints/*.ckpt")]
+            found = [*path.glob("*.ckpt"), *path.glob("checkpoints/*.ckpt")] or list(
+                path.glob("*.pt")
+            )
             path = found[0] if len(found) == 1 else path
         if not path.is_file():
-            raise DataError(f"{path}: no VQGAN checkpoint there. Give the path of one .ckpt file.")
+            raise DataError(
+                f"{path}: no VQGAN checkpoint there. Give the path of one .ckpt or .pt file."
+            )
+        if config is None and (weights := llamagen_weights(read_checkpoint(path))):
+            return cls(load_llamagen(weights, str(path)))
         config = find_config(path) if config is None else config
         name = "the given config" if isinstance(config, Mapping) else str(config)
         return cls(load_taming(path, _read_config(config), name))
@@ -69,9 +84,12 @@ class VQGAN(nn.Module):
         return super().train(False)
 
     @torch.no_grad()
-    def encode(self, images: torch.Tensor, *, precision: Precision = "32") -> torch.Tensor:
+    def encode(
+        self, images: torch.Tensor, *, precision: Precision = "32", unit_range: bool = False
+    ) -> torch.Tensor:
         """uint8, or float in [-1, 1], (B,3,H,W) to int64 (B,H/downsample,W/downsample).
 
+        With `unit_range`, floats are in [0, 1] instead, as `decode` gives them.
         `precision` is the encoder's alone. Any outer autocast or TF32 setting is ignored, and the
         codebook is searched in float32.
         """
@@ -86,7 +104,10 @@ class VQGAN(nn.Module):
             raise DataError(f"precision must be one of {tuple(DTYPES)}; got {precision!r}.")
         codebook = self.codec.codebook
         images = images.to(codebook.device)
-        pixels = normalize(images) if images.dtype == torch.uint8 else images
+        if images.dtype == torch.uint8:
+            pixels = normalize(images)
+        else:
+            pixels = images.to(codebook.dtype) * 2 - 1 if unit_range else images
         pixels = pixels.to(codebook.dtype).contiguous(memory_format=torch.channels_last)
         device, reduced = codebook.device.type, precision != "32"
         with true_float32(), torch.autocast(device, enabled=False):
@@ -116,7 +137,7 @@ class VQGAN(nn.Module):
         return pixels.clamp(-1, 1).add(1).div(2).contiguous()
 
 
-def _is_diffusers(path: Path) -> bool:
+def _is_pretrained(path: Path) -> bool:
     if path.exists():
         return (path / "config.json").is_file() or (path / "model_index.json").is_file()
     is_hub_name = re.fullmatch(r"[\w-]+/[\w.-]+", path.as_posix()) and not path.parent.exists()
