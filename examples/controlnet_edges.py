@@ -1,4 +1,4 @@
-"""A tiny ControlNet on edges from a transform: `python controlnet_edges.py t2i-demo/sidecars`."""
+"""A tiny ControlNet on a transform's edges: `python controlnet_edges.py t2i-demo/train.jsonl`."""
 
 import sys
 
@@ -56,5 +56,5 @@ class Controlled(lightning.LightningModule):
 
 if __name__ == "__main__":
     data = ImageTextDataModule(sys.argv[1], buckets=16, hflip=0.5, image_transform=add_edges)
-    trainer = lightning.Trainer(max_epochs=3, limit_train_batches=10, enable_progress_bar=False)
+    trainer = lightning.Trainer(max_epochs=4, limit_train_batches=20, enable_progress_bar=False)
     trainer.fit(Controlled(), datamodule=data)

@@ -22,10 +22,11 @@ if __name__ == "__main__":
         buckets=16,
         extra_columns=["margin"],
         filters=[["margin", ">", 0.65]],  # leaves out the closest calls
-        val_fraction=0.2,
+        val_fraction=0.3,
+        tokenizer="byt5",
     )
     model = WeightedDPO(width=16, lr=1e-3)
-    trainer = lightning.Trainer(max_steps=200, check_val_every_n_epoch=99)
+    trainer = lightning.Trainer(max_steps=300, check_val_every_n_epoch=99)
     trainer.fit(model, datamodule=data)
     (scores,) = trainer.validate(model, datamodule=data, verbose=False)
     print(f"accuracy {scores['val/accuracy']:.2f}")

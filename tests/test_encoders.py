@@ -291,7 +291,8 @@ def test_hub_names_and_their_sub_folders(saved, manifest, tmp_path, monkeypatch)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     common = ["pack", "--data", config(train=manifest, **DATA), "--out"]
     old = ["old", "--vae", "lab/flux/vae", "--text-encoder", "lab/flux/text_encoder_2"]
-    code = f"from datamodules.commands import main; main({common + old}); main({[*common, 'new', '--pipeline', 'lab/flux']})"
+    new = ["new", "--pipeline", "lab/flux"]
+    code = f"from datamodules.commands import main; main({common + old}); main({common + new})"
     assert "has 2 text encoders" in run("-c", code)
     old, new = (records(dm.PackedDataModule(name))[0] for name in ("old", "new"))
     assert torch.equal(old["latents"], new["latents"])
@@ -346,7 +347,7 @@ def test_what_is_not_known_is_refused_and_what_is_doubtful_is_warned_of(saved, m
     twice = output("--text-encoder", f"{folder}/text_encoder_2", "--text-encoder", folder)
     assert "more than once" in twice
     assert "has 2 text encoders" in twice
-    with pytest.raises(DataError, match="must be a t2i_tokenizers.Encoder"):
+    with pytest.raises(DataError, match=r"must be a t2i_tokenizers\.Encoder"):
         fit(ImageTextDataModule(manifest), callbacks=[EncodeCallback(object())])
 
 

@@ -1,26 +1,38 @@
 """The examples for FLUX and SDXL, in each of the three ways, on two processes."""
 
 import csv
+import json
 import runpy
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from helpers import REPO, config, run
+from helpers import REPO, config, run, write_jsonl
 from tiny_pipelines import build
 
 CASES = {
-    "flux_finetune": ("Flux", "FluxFineTune", "ImageTextDataModule", "train.jsonl", ()),
+    "flux_finetune": ("Flux", "FluxFineTune", "ImageTextDataModule", "t2i-demo/train.jsonl", ()),
     "sdxl_dpo": (
         "StableDiffusionXL",
         "SDXLDPO",
         "DPOPairDataModule",
         "pairs.jsonl",
-        ("--model.beta=20",),
+        ("--model.beta=5",),
     ),
 }
+
+
+def light_over_dark():
+    """A preference that does not depend on a random text encoder's grasp of the prompt."""
+    rows = list(map(json.loads, Path("t2i-demo/train.jsonl").read_text().splitlines()))
+    light, dark = (
+        [r["img_path"] for r in rows if own in r["prompt"]] for own in ("white", "black")
+    )
+    pairs = zip(light, dark, strict=False)
+    write_jsonl(Path("pairs.jsonl"), [{"win": a, "lose": b, "prompt": "a shape"} for a, b in pairs])
 
 
 @pytest.mark.parametrize("example", CASES)
@@ -29,11 +41,11 @@ def test_the_loss_falls_alike_and_the_pipeline_samples(with_demo, t2i, example):
     pipeline = build(family)
     with torch.no_grad():  # a random VAE's noise would drown its picture
         last = pipeline.vae.quant_conv or pipeline.vae.encoder.conv_out
-        last.weight[:4] *= 3 if family == "Flux" else 1
         last.bias[4:] = -12
     pipeline.save_pretrained("tiny")
     shutil.copy(REPO / f"examples/{example}.py", ".")
-    data = config(kind, train=f"t2i-demo/{manifest}", buckets=8, batch_size=8)
+    light_over_dark()
+    data = config(kind, train=manifest, image_root="t2i-demo", buckets=8, batch_size=8)
     short = ("--max-length", 24)
     assert t2i("pack", "--data", data, "--out", "all", "--pipeline", "tiny", *short)[0] == 0
     assert (

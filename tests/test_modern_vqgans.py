@@ -60,7 +60,7 @@ def test_deepseeks_janus_is_read_without_its_language_model(llamagen, file):
 
 
 def without_other_shards(model, folder):
-    model.save_pretrained(folder, max_shard_size="20KB")
+    model.save_pretrained(folder, max_shard_size="1KB")
     index = json.loads(Path(folder, "model.safetensors.index.json").read_text())["weight_map"]
     others = set(index.values()) - {
         file for key, file in index.items() if re.search("vqmodel", key)

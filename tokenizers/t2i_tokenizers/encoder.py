@@ -86,7 +86,7 @@ def run_encoder(encoder: Encoder, batch: Inputs) -> dict[str, torch.Tensor]:
         found = ", ".join(outputs)
         raise DataError(f"{type(encoder).__name__} gave {found}, but `gives` is {encoder.gives}.")
     outputs = {
-        key: value.float() if value.is_floating_point() else value.long()
+        key: (value.float() if value.is_floating_point() else value.long()).contiguous()
         for key, value in outputs.items()
     }
     if "text_mask" in outputs and "text_embeds" in outputs:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from t2i_tokenizers.errors import DataError, why_not_loaded
-from t2i_tokenizers.pretrained import locate
+from t2i_tokenizers.pretrained import fetch_json, locate
 
 # Only scripts that put spaces between words count: in Chinese, a mark between letters is a quote.
 _LETTER = "[0-9A-Za-z\u00c0-\u052f]"
@@ -119,8 +119,11 @@ def _load(name: str) -> Any:
         return transformers.ByT5Tokenizer()
     try:
         root, subfolder = (name, "") if os.path.isdir(name) else locate(name)
-        options = {"subfolder": subfolder, "trust_remote_code": False}
-        return transformers.AutoTokenizer.from_pretrained(root, **options)
+        kind = transformers.AutoTokenizer
+        if subfolder:  # of a pipeline, with no model's config.json for AutoTokenizer to go by
+            config = fetch_json(root, f"{subfolder}/tokenizer_config.json")
+            kind = getattr(transformers, config.get("tokenizer_class", ""), kind)
+        return kind.from_pretrained(root, subfolder=subfolder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise DataError(
             f'Cannot load the tokenizer "{name}": {why_not_loaded(name, error)}. Give a hub name, '
