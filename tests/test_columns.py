@@ -210,6 +210,7 @@ def changed(number, **cells):
         ("csv", ROWS, {"extra_columns": {"labels": "count"}}, '"labels" is a key'),
         ("csv", ROWS, {"extra_columns": "score"}, "extra_columns must be a list"),
         ("csv", changed(4, score="high"), {"filters": [["score", ">", 1]]}, "needs numbers.*high"),
+        ("csv", changed(4, score="1,234"), {"filters": [["score", ">", 1]]}, "needs numbers"),
         ("csv", ROWS, {"filters": [["score", "==", "1"]]}, "holds numbers"),
         ("csv", ROWS, {"filters": [["score", "~", 1]]}, "operator must be"),
         ("csv", ROWS, {"filters": "__import__('os')"}, "filters must be a list"),

@@ -39,7 +39,8 @@ def column_field(key: str, column: str, found: Iterable[Kinds]) -> ColumnField:
         if own_shape != shape or (own != element and not {own, element} <= numbers):
             if all(each.startswith(GUESSED) or each == "text" for each in kinds):
                 where, text = examples.get("text", examples[kind])
-                notice(f'{where}: "{column}" is {text!r}, so the whole column is read as text.')
+                if not text.isdigit():  # as 007 is, on purpose
+                    notice(f'{where}: "{column}" is {text!r}, so the whole column is read as text.')
                 return ColumnField(key, column, "text")
             (where, text), (other, other_text) = examples[kind], examples[kinds[0]]
             raise DataError(

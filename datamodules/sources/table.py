@@ -111,7 +111,9 @@ class TableSource:
             raise DataError(f"The filter {condition} is on lists. Filter on single values.")
         if field.kind == "text" and asked == "float":  # numbers that were saved in quotes
             try:
-                return as_type(self._cells(replace(field, kind=asked)), asked)
+                return pc.utf8_trim_whitespace(self._cells(replace(field, kind=asked))).cast(
+                    pa.float64()
+                )
             except pa.ArrowInvalid as error:
                 raise DataError(
                     f'{self.name}: the filter {condition} needs numbers in "{field.column}" '
