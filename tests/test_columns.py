@@ -278,3 +278,23 @@ def test_a_mix_needs_the_same_columns():
     assert "x" in epoch(dm.MixedDataModule([one, one], [1, 2], num_workers=0))[0]
     with pytest.raises(DataError, match=r"only source 0 has x \(float\)"):
         epoch(dm.MixedDataModule([one, other], [1, 2]))
+
+
+@pytest.mark.parametrize("layout", ["jsonl", "list"])
+def test_a_nan_is_no_caption(layout):
+    data = opened(
+        LAYOUTS[layout](changed(1, long=float("nan"))), prompt_columns={"long": 2, "caption": 1}
+    )
+    assert records(data)[1]["captions"] == ["short 1"]
+
+
+def test_a_ranking_stays_whole_where_each_image_has_a_caption_of_its_own():
+    rows = [row | {"prompt": "same", "prompt_id": n // 3, "rank": n} for n, row in enumerate(ROWS)]
+    data = dm.DPOPairDataModule(rows, buckets=8, prompt_columns={"caption": 2, "prompt": 1})
+    assert len(records(data)) == 12
+
+
+def test_ids_of_over_64_bits_are_never_rounded():
+    rows = [{"image": "0.png", "text": "", "id": n} for n in (5, 2**63 + 1)]
+    with pytest.raises(DataError, match='line 2: "id" is text'):
+        records(opened(LAYOUTS["jsonl"](rows), extra_columns=["id"]))

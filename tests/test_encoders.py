@@ -16,7 +16,7 @@ import datamodules as dm
 import lab
 from datamodules import DataError, EncodeCallback, ImageTextDataModule
 from helpers import Recorder, config, epoch, fit, make_images, records, run, trainer
-from t2i_tokenizers import PipelineEncoder
+from t2i_tokenizers import Encoder, PipelineEncoder
 from tiny_pipelines import FAMILIES, build
 
 PROMPTS = ["A red circle", 'a sign that says "OPEN", by night', ""]
@@ -409,3 +409,32 @@ def test_a_store_of_version_2_with_a_pipelines_encodings_opens_whole():
     assert_close(
         batch, {k: torch.from_numpy(v) for k, v in np.load(fixture / "pipeline.npz").items()}
     )
+
+
+@pytest.mark.parametrize(
+    "value", [lambda n: [n], lambda n: {"a": torch.tensor(n)}, lambda n: Path(str(n))]
+)
+@pytest.mark.parametrize("is_module", [False, True])
+def test_the_default_signature_follows_every_setting_and_weight(value, is_module):
+    class Own(*[torch.nn.Module] * is_module, Encoder):
+        def __init__(self, setting, weight):
+            super().__init__()
+            self.setting, self.codebook = value(setting), torch.nn.Parameter(torch.tensor([weight]))
+
+    found = [repr(Own(*own).signature) for own in ((1, 1.0), (1, 1.0), (2, 1.0), (1, 2.0))]
+    assert (found[0], len(set(found))) == (found[1], 3)
+
+
+def test_a_store_of_another_family_is_refused(saved, manifest, t2i):
+    flags = ("--pipeline", saved("StableDiffusion")[1], "--only", "images")
+    pack(t2i, config(train=manifest, **DATA), "store", *flags)
+    with pytest.raises(DataError, match="images encoded for a StableDiffusionPipeline"):
+        batches(dm.PackedDataModule("store"), EncodeCallback(saved("Flux")[1]))
+    meant = EncodeCallback(PipelineEncoder(saved("Flux")[1], images=False))
+    assert "pooled_embeds" in batches(dm.PackedDataModule("store"), meant)[0]
+
+
+def test_a_loaded_fp16_pipelines_vae_is_upcast_in_a_copy():
+    pipeline = build("StableDiffusionXL").to(torch.float16)
+    assert PipelineEncoder(pipeline).parts[0].model.dtype == torch.float32
+    assert pipeline.vae.dtype == torch.float16

@@ -121,10 +121,20 @@ HALF = np.repeat([[0, 255]], 16, 0).repeat(8, 1).astype(np.uint8)
         Image.fromarray(HALF.astype(np.uint16) * 257),
         Image.fromarray(np.dstack([HALF * 0] * 3 + [HALF])),
         Image.fromarray(np.dstack([HALF] * 4)),
+        Image.fromarray(HALF.astype(np.uint16)),
+        Image.fromarray(HALF.astype(np.uint16) // 255),
+        Image.fromarray(HALF.astype(np.float32) / 255),
+        Image.fromarray(np.dstack([HALF // 2, HALF * 0, HALF * 0])).convert("P"),
     ],
 )
 def test_a_mask_is_the_same_however_it_was_saved(mask):
-    rows = [{"image": solid("red"), "mask": encoded(mask), "text": ""}]
+    rows = [
+        {
+            "image": solid("red"),
+            "mask": encoded(mask, "TIFF" if mask.mode == "F" else "PNG"),
+            "text": "",
+        }
+    ]
     data = ImageTextDataModule(rows, buckets=16, extra_images={"mask": BY_COLUMN["mask"]})
     assert np.array_equal(records(data)[0]["images_mask"][0], HALF)
 
@@ -228,3 +238,10 @@ def test_pairs_take_extra_images_too(rows):
     for batch, own in zip(epoch(data), epoch(plain), strict=True):
         assert (batch["images_hint"].float() - batch["images_win"]).abs().mean() < 4
         assert signature({key: batch[key] for key in own}) == signature(own)
+
+
+def test_a_mix_refuses_a_mask_and_an_image_under_one_name(rows):
+    path, _ = LAYOUTS["columns"](rows)
+    sources = [ImageTextDataModule(path, extra_images={"m": own}) for own in BY_COLUMN.values()]
+    with pytest.raises(DataError, match=r"only source 1 has images_m \(1 wide\)"):
+        epoch(dm.MixedDataModule(sources, [1, 1]))

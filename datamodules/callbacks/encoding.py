@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.datasets.base import Dataset
-from datamodules.errors import require
+from datamodules.errors import DataError, require
 from datamodules.load.batch import DRAWS, image_suffixes, is_mask, missing_key
 from datamodules.load.device_noise import normal_noise
 from datamodules.load.latents import is_sampled
@@ -17,6 +17,7 @@ from datamodules.modules.base import BaseDataModule
 from datamodules.modules.progress import step_takes_iterator
 from datamodules.plan.draws import key_of
 from datamodules.sources.fields import MOMENTS, PIXELS
+from datamodules.store.reader import StoredSplit
 from t2i_tokenizers.encoder import Encoder, parts_of, run_encoder
 from t2i_tokenizers.latents import LatentScaling
 from t2i_tokenizers.pipeline import PipelineEncoder
@@ -86,6 +87,7 @@ class EncodeCallback(Callback):
         images = dataset.first_split.source.fields.images
         self._may_lack_images |= not images
         for part in self._parts:
+            _refuse_other_family(part, dataset)
             has_work = any(
                 own.has(PIXELS) and not own.is_mask and not own.gives(_final_key(part))
                 for own in images
@@ -127,6 +129,21 @@ class EncodeCallback(Callback):
 
     on_train_batch_start = on_validation_batch_start = _before_step
     on_test_batch_start = on_predict_batch_start = _before_step
+
+
+def _refuse_other_family(part: Encoder, dataset: Dataset) -> None:
+    """What a store has is not made again, so it must be what this pipeline would have made."""
+    kind, option = ("vae", "images") if PIXELS.name in part.takes else ("text_encoder", "text")
+    family = getattr(part, "family", None)
+    for source in (split.source for split in dataset.splits.all()):
+        if family and isinstance(source, StoredSplit):
+            stored = source.store.info.encoders.get(kind, {}).get("family", family)
+            if stored != family:
+                raise DataError(
+                    f"{source.store.root} holds {option} encoded for a {stored}, and this is a "
+                    f"{family}. Pack it again with this one, or if the two share that encoder, "
+                    f"pass {option}=False (--encode.{option} false)."
+                )
 
 
 def _final_key(part: Encoder) -> str:

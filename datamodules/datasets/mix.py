@@ -13,6 +13,7 @@ from datamodules.datasets.base import Dataset, Options, Splits
 from datamodules.datasets.options import with_options
 from datamodules.datasets.split import Split
 from datamodules.errors import DataError, require
+from datamodules.load.batch import is_mask
 from datamodules.plan.mixing import MixedSchedule
 from datamodules.plan.position import Fingerprint
 from datamodules.plan.schedules import Schedule
@@ -151,6 +152,7 @@ def _keys(split: Split) -> set[str]:
     batch, _ = split.load(split.alone(split.records.indices[0]), 0, training=True)
     images = (image for image in split.source.fields.images if image.gives(LATENTS.name))
     axes = {TEXT_EMBEDS.name: -1} | {"latents" + image.suffix: 1 for image in images}
+    axes |= {key: 1 for key in batch if key.startswith("images_") and is_mask(batch[key])}
     kinds = {column.key: column for column in split.source.fields.columns}
     return {
         f"{key} ({value.shape[axes[key]]} wide)" if key in axes else key + _type_of(kinds.get(key))

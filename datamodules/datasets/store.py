@@ -12,6 +12,7 @@ from datamodules.datasets.selection import worth_opening
 from datamodules.datasets.split import Split, limited
 from datamodules.datasets.text import PromptDataset, PromptOptions
 from datamodules.errors import DataError, require
+from datamodules.io.notices import notice
 from datamodules.load.geometry import View
 from datamodules.load.store import StoreReader
 from datamodules.plan.batching import Batching
@@ -108,6 +109,11 @@ class StoreDataset(PromptDataset):
 
         train, val, test = (name if name in store.info.splits else None for name in Splits._fields)
         train, val = worth_opening(train, val, options.val_fraction)
+        if options.val_fraction and store.info.recipe.get("settings", {}).get("caption_variants"):
+            notice(
+                f"{store.root} holds only augmented captions of its training records, so those "
+                "that val_fraction holds out are augmented too. Set it when packing instead."
+            )
         names = (train, val, test)
         return self._selected(*(self._stored(name, hflip) if name else None for name in names))
 

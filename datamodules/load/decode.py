@@ -45,16 +45,35 @@ def decode(picture: Picture, limits: Limits, background: Colour = WHITE) -> np.n
 def decode_mask(picture: Picture, limits: Limits) -> np.ndarray:
     """uint8 (H,W,1): the brightness, on black. If the only drawing is in the alpha, it is that."""
     image = open_image(picture, limits)
-    if image.has_transparency_data:
-        turn = orientation(image)
-        try:
-            grey, alpha = np.array(image.convert("RGBA").convert("LA")).transpose(2, 0, 1)
-        except DAMAGE as error:
-            raise damaged(gist(error)) from error
-        if grey.min() == grey.max() and alpha.min() < 255:
-            return _upright(np.ascontiguousarray(alpha)[..., None], turn)
-    mask = np.array(Image.fromarray(decode(picture, limits, (0, 0, 0))).convert("L"))[..., None]
-    return mask * np.uint8(255) if mask.max() == 1 else mask  # saved as the labels 0 and 1
+    turn = orientation(image)
+    try:
+        mask = _deep_mask(image) if image.mode[0] in "IF" else _drawn_alpha(image)
+    except DAMAGE as error:
+        raise damaged(gist(error)) from error
+    if mask is not None:
+        return _upright(mask[..., None], turn)
+    colours = decode(picture, limits, (0, 0, 0))
+    mask = np.array(Image.fromarray(colours).convert("L"))[..., None]
+    is_label = mask.max() == 1 or (colours != mask).any()  # the number 1, or a colour
+    if is_label and ((mask == 0) | (mask == mask.max())).all():
+        return (mask > 0) * np.uint8(255)
+    return mask
+
+
+def _deep_mask(image: Image.Image) -> np.ndarray:
+    """Of 16 or 32 bits, whose white is 1, 255 or 65,535: the first that no value is above."""
+    values = np.asarray(image, np.float32)
+    white = next((top for top in (1, 255, 65535) if values.max() <= top), None)
+    if white is None or values.min() < 0:
+        raise ValueError("a mask's values must be from 0 to 1, to 255 or to 65,535")
+    return np.rint(values * (255 / white)).astype(np.uint8)
+
+
+def _drawn_alpha(image: Image.Image) -> np.ndarray | None:
+    if not image.has_transparency_data:
+        return None
+    grey, alpha = np.array(image.convert("RGBA").convert("LA")).transpose(2, 0, 1)
+    return alpha.copy() if grey.min() == grey.max() and alpha.min() < 255 else None
 
 
 def _upright(pixels: np.ndarray, turn: int) -> np.ndarray:

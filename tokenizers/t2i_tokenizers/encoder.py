@@ -1,6 +1,7 @@
 """What a frozen model offers a callback, `t2i pack` and `t2i preview` alike."""
 
 import hashlib
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
@@ -44,8 +45,7 @@ class Encoder(Protocol):
     @property
     def signature(self) -> object:
         """Plain values that change whenever its outputs would. Stores hold a hash of the repr()."""
-        settings = {n: v for n, v in vars(self).items() if isinstance(v, str | int | float | tuple)}
-        return type(self).__qualname__, list(map(weights_digest, _modules(self))), settings
+        return type(self).__qualname__, _state_of(self)
 
     def to(self, device: torch.device) -> object:
         for module in _modules(self):
@@ -113,6 +113,28 @@ def computing_in(dtype: torch.dtype, model: Any) -> Iterator[None]:
         if dtype == torch.float32:
             stack.enter_context(true_float32())
         yield
+
+
+def _state_of(encoder: object) -> object:
+    if isinstance(encoder, torch.nn.Module):  # its weights, and none of torch's own attributes
+        theirs = vars(torch.nn.Module())
+        own = {name: value for name, value in vars(encoder).items() if name not in theirs}
+        return weights_digest(encoder), _plain(own)
+    return _plain(vars(encoder))
+
+
+def _plain(value: Any) -> object:
+    """Of an object that is none of these, only the type counts."""
+    if isinstance(value, torch.nn.Module):
+        return weights_digest(value)
+    if isinstance(value, Mapping):
+        return [(str(key), _plain(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple | set | frozenset):
+        items = list(map(_plain, value))
+        return items if isinstance(value, list | tuple) else sorted(items, key=repr)
+    if isinstance(value, str | int | float | os.PathLike | torch.dtype | None):
+        return str(value)
+    return value.tolist() if hasattr(value, "tolist") else type(value).__qualname__
 
 
 def _modules(encoder: object) -> list[torch.nn.Module]:

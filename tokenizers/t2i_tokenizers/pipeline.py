@@ -53,7 +53,7 @@ class PipelineEncoder(Encoder):
             )
             class_name = known_class(self.name, (each.__name__ for each in type(pipeline).__mro__))
             index = dict(pipeline.config)
-        self._family, self._precision = FAMILIES[class_name], str(precision)
+        self._class_name, self._precision = class_name, str(precision)
         self._parts: list[Encoder] = [self._vae] if images else []
         if text:
             dtype = DTYPES[self._precision]
@@ -112,8 +112,10 @@ class PipelineEncoder(Encoder):
         vae = f"{self.name}/vae" if self._loaded is None else self._loaded.vae
         if vae is None:
             raise DataError(f"{self.name} has no VAE. Give it one, or pass images=False.")
-        options = {"takes_mean": self._family.takes_mean, "mean_of_reference": True}
-        return VAEEncoder(vae, self._precision, **options)  # type: ignore[arg-type]
+        options = {"takes_mean": FAMILIES[self._class_name].takes_mean, "mean_of_reference": True}
+        encoder = VAEEncoder(vae, self._precision, **options)  # type: ignore[arg-type]
+        encoder.family = self._class_name
+        return encoder
 
 
 def _index_of(name: str) -> dict[str, Any]:

@@ -40,13 +40,13 @@ class PipelineText(Encoder):
         dtype: torch.dtype,
         max_length: int | None,
     ) -> None:
-        self.name, self._index, self._dtype = name, index, dtype
+        self.name, self.family, self._index, self._dtype = name, class_name, index, dtype
         self._class: Any = getattr(import_diffusers(name), class_name, None)
         if self._class is None:
             raise DataError(f"{name} needs a diffusers that has {class_name}. Upgrade it.")
-        self._family, self._device = FAMILIES[class_name], torch.device("cpu")
-        masks = [MASK] * self._family.is_padded_to_longest
-        self.gives = tuple(dict.fromkeys(filter(None, [*self._family.returns, *masks])))
+        self._traits, self._device = FAMILIES[class_name], torch.device("cpu")
+        masks = [MASK] * self._traits.is_padded_to_longest
+        self.gives = tuple(dict.fromkeys(filter(None, [*self._traits.returns, *masks])))
         self._max_length, self._arguments = max_length, self._sampling_arguments(max_length)
         if loaded is not None:
             self.pipeline = self._assembled({n: getattr(loaded, n) for n in self._text_parts})
@@ -70,9 +70,14 @@ class PipelineText(Encoder):
         )
 
     def describe(self) -> dict[str, Any]:
-        length = None if self._family.is_padded_to_longest else self._encoded([""])[EMBEDS].shape[1]
+        length = None if self._traits.is_padded_to_longest else self._encoded([""])[EMBEDS].shape[1]
         own = {"kind": "text_encoder", "name": self.name, "arguments": self._arguments}
-        return {"digest": super().describe()["digest"], "length": length, **own}
+        return {
+            "digest": super().describe()["digest"],
+            "length": length,
+            "family": self.family,
+            **own,
+        }
 
     def to(self, device: torch.device) -> None:
         self._device = device
@@ -82,7 +87,7 @@ class PipelineText(Encoder):
 
     def encode(self, batch: Inputs) -> dict[str, torch.Tensor]:
         outputs = self._encoded(batch["prompts"])
-        if self._family.returns_null and "text_dropped" in batch and "" in batch["prompts"]:
+        if self._traits.returns_null and "text_dropped" in batch and "" in batch["prompts"]:
             for key, value in outputs.items():
                 is_dropped = (
                     batch["text_dropped"].to(value.device).view(-1, *[1] * (value.ndim - 1))
@@ -102,7 +107,7 @@ class PipelineText(Encoder):
         arguments = {name: value for name, value in given.items() if name in accepted}
         with computing_in(model.dtype, model):  # a copy of the list, since Z-Image writes into it
             values = self.pipeline.encode_prompt(list(prompts), **arguments, **self._arguments)
-        keys = self._family.returns_null if guided else self._family.returns
+        keys = self._traits.returns_null if guided else self._traits.returns
         outputs = {key: value for key, value in zip(keys, values, strict=False) if key}
         if isinstance(rows := outputs[EMBEDS], list):
             outputs[EMBEDS] = pad_sequence(rows, batch_first=True)

@@ -1,5 +1,6 @@
 """diffusers' VAEs, each with its own way from pixels to latents."""
 
+import copy
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -47,6 +48,7 @@ class VAEEncoder(Encoder):
     """
 
     takes: tuple[str, ...] = ("images",)
+    family: str | None = None  # the class of the pipeline that it is a part of
 
     def __init__(
         self,
@@ -68,6 +70,8 @@ class VAEEncoder(Encoder):
                 self._dtype = self._weights_dtype = torch.float32
         else:
             self.name = self._class = type(vae).__name__
+            if vae.dtype == torch.float16 and vae.config.get("force_upcast"):  # it would overflow
+                vae = copy.deepcopy(vae).float()
             self.model, self._dtype = vae.eval().requires_grad_(False), vae.dtype
         if self._class not in _CLASSES:
             raise DataError(
@@ -102,6 +106,7 @@ class VAEEncoder(Encoder):
     def describe(self) -> dict[str, Any]:
         channels = self.model.config.get("latent_channels") or self.model.config.z_dim
         sizes = {"downsample": self.stride, "channels": channels * self.latent_scaling.fold**2}
+        sizes |= {"family": self.family} if self.family else {}
         return {"kind": "vae", "name": self.name, "digest": self.signature[0], **sizes}
 
     def to(self, device: torch.device) -> None:

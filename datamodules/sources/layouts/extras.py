@@ -85,7 +85,7 @@ class ExtraReader:
             if not all(isinstance(each, str | int | float | None) for each in values):
                 message = f'"{column}" is {repr(value)[:80]}, but must be text, or a list of texts.'
                 raise self._context.error(number, message)
-            texts = [str(each) for each in values if each is not None and str(each).strip()]
+            texts = [str(each) for each in values if _as_text(each)]
             captions += texts
             weights += [weight / len(texts) for _ in texts]
         return captions or [""], weights or [1.0]
@@ -141,6 +141,11 @@ def row_of_siblings(
         if lookup(row, column) is ABSENT and (text := read(column)) is not None:
             row[column] = Untyped(text.strip())
     return row
+
+
+def _as_text(cell: Any) -> str:
+    """Empty for a null, which pandas writes as NaN."""
+    return "" if _typed(cell)[1] is None else str(cell).strip()
 
 
 def _typed(value: Any) -> tuple[str, str | None]:

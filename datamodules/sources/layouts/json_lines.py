@@ -82,7 +82,9 @@ def _parse(block: bytes, first_row: dict[str, Any], wanted: Wanted) -> pa.Table:
     if len(whole) == 1:  # of several, nothing says which it is that has a fraction
         with suppress(pa.ArrowInvalid):
             return parse_as(types | whole)
-        return parse_as(types)
+        table = parse_as(types)
+        if pc.max(pc.abs(table[next(iter(whole))])).as_py() < 2**53:  # or it was no fraction
+            return table
     return parse_as(types | whole)
 
 

@@ -10,7 +10,7 @@ from datamodules.plan.draws import key_of
 from datamodules.sources.fields import LOSER, REFERENCE, SINGLE, WINNER
 from datamodules.sources.layouts.cells import Cells
 from datamodules.sources.layouts.columns import SHAPES, choose_shape, match_columns, plain
-from datamodules.sources.layouts.extras import ExtraReader, Untyped
+from datamodules.sources.layouts.extras import ABSENT, ExtraReader, Untyped, lookup
 from datamodules.sources.records import IndexRow, ReadContext
 
 _WEIGHTED = "prompt columns"  # stands for the caption's column, where several are chosen among
@@ -102,7 +102,13 @@ class RowReader:
         if (rank := cells.score("rank", cells.get("rank"))) is None:
             return self._leave_out("unlabelled")
         record = cells.record("img_path")  # a row for each image: its rivals may come later
-        group = (str(cells.get("prompt_id")), *record.captions)
+        prompts = record.captions
+        if self._wanted.prompts:  # the other columns may describe each image by itself
+            shared = (
+                cells.get("prompt_id") if cells.has("prompt_id") else lookup(cells.row, "prompt")
+            )
+            prompts = prompts[:1] if shared is ABSENT else [str(shared)]
+        group = (str(cells.get("prompt_id")), *prompts)
         self._rankings.setdefault(group, []).append((rank, record))
         return []
 
