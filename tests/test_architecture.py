@@ -104,7 +104,12 @@ def is_private(name):
 
 def test_our_own_kinds_of_object_are_never_typed_as_any():
     roles = {"data", "dataset", "source", "split", "reader", "record", "encoder", "store", "loader"}
-    of_users = {("datamodules.sources.layouts.dataset", "dataset"), ("datamodules.io.npy", "data")}
+    of_users = {
+        ("datamodules.callbacks.encoding", "encoder"),
+        ("t2i_tokenizers.encoder", "encoder"),
+        ("datamodules.sources.layouts.dataset", "dataset"),
+        ("datamodules.io.npy", "data"),
+    }
     for module, node in NODES:
         if isinstance(node, ast.arg | ast.AnnAssign) and node.annotation:
             name = node.arg if isinstance(node, ast.arg) else ast.unparse(node.target)

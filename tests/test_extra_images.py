@@ -124,7 +124,7 @@ HALF = np.repeat([[0, 255]], 16, 0).repeat(8, 1).astype(np.uint8)
         Image.fromarray(HALF.astype(np.uint16)),
         Image.fromarray(HALF.astype(np.uint16) // 255),
         Image.fromarray(HALF.astype(np.float32) / 255),
-        Image.fromarray(np.dstack([HALF // 2, HALF * 0, HALF * 0])).convert("P"),
+        Image.fromarray(np.dstack([HALF // 2, HALF * 0, HALF * 0])).quantize(),
     ],
 )
 def test_a_mask_is_the_same_however_it_was_saved(mask):

@@ -1,6 +1,7 @@
 """Every use of a part of torch that is not public. Check these when torch's bounds change."""
 
-import os
+import ctypes
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,11 +11,15 @@ from torch.utils._pytree import tree_map_only
 
 T = TypeVar("T")
 
+_CLOSE_ON_EXEC = 1
+
 
 def shared_bytes(size: int) -> torch.Tensor:
     """New shared memory. On Linux it has no name, and takes none of /dev/shm's room."""
-    if hasattr(os, "memfd_create"):
-        with open(os.memfd_create("t2i-batch"), "wb") as file:
+    # Through libc, since conda's Python has no os.memfd_create.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
+    if create and (descriptor := create(b"t2i-batch", _CLOSE_ON_EXEC)) >= 0:
+        with open(descriptor, "wb") as file:
             file.truncate(size)
             storage = torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # type: ignore[attr-defined]
     else:

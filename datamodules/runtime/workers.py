@@ -4,12 +4,14 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -99,8 +101,10 @@ class Workers(Generic[Task, Result]):
         loader = self._idle.pop() if self._idle else self._started[-1]
         assert isinstance(loader.sampler, _Tasks)
         loader.sampler.tasks = tasks
+        with _deaf_to_slurm():
+            results = iter(loader)
         try:
-            for result in loader:
+            for result in results:
                 if isinstance(result, DataError):
                     raise result
                 yield self._pinned(self._receiver.receive(result, copied=loader.pin_memory))
@@ -158,10 +162,21 @@ class _Calls(Dataset, Generic[Task, Result]):
 def _prepare_worker(worker: int) -> None:
     gc.freeze()  # or the first full collection would stall it, and copy the pages that it inherited
     threading.Thread(target=_end_with_trainer, args=(os.getppid(),), daemon=True).start()
-    if hasattr(os, "memfd_create"):  # the other strategy would copy each batch into /dev/shm
+    if sys.platform == "linux":  # the other strategy would copy each batch into /dev/shm
         torch.multiprocessing.set_sharing_strategy("file_descriptor")
-    if hasattr(signal, "SIGUSR1"):  # SLURM tells every process to checkpoint; that is not for us
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+
+
+@contextmanager
+def _deaf_to_slurm() -> Iterator[None]:
+    """SLURM tells every process to checkpoint. Those that start in here never hear of it."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
 def _end_with_trainer(parent: int) -> None:
