@@ -1,5 +1,6 @@
 import os
 import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -119,7 +120,7 @@ def faulty(fault, workers):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_programming_error_is_never_retried(workers):
-    data = faulty(lambda: int("x"), workers)
+    data = faulty(partial(int, "x"), workers)
     with pytest.raises(ValueError, match="invalid literal") as caught:
         epoch(data)
     assert not isinstance(caught.value, DataError)
@@ -130,7 +131,7 @@ def test_a_programming_error_is_never_retried(workers):
 
 def test_a_dead_worker_is_an_error_not_a_hang():
     with pytest.raises(RuntimeError, match="worker"):
-        epoch(faulty(lambda: os._exit(9), 1))
+        epoch(faulty(partial(os._exit, 9), 1))
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])

@@ -23,6 +23,7 @@ from datamodules.io.failures import (
 T = TypeVar("T")
 
 _HIDDEN_FOLDERS = (".", "__MACOSX")
+_BUFFER_BYTES = 4096  # Python 3.14 would read 128 KB for each header or small image
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ class DataPath:
         return sorted(found)
 
     def open(self) -> IO[bytes]:
-        return io.BufferedReader(_PatientFile(self))
+        return io.BufferedReader(_PatientFile(self), _BUFFER_BYTES)
 
     def read(self, offset: int = 0, length: int = -1, *, most: int | None = None) -> bytes:
         """A range of a file; by default, all of it. A file of over `most` bytes is TooLarge."""
@@ -204,7 +205,9 @@ class DataPath:
 def _open(path: str) -> tuple[io.BufferedReader, int]:
     """The file and its size. A device or a pipe is refused, since it may never end."""
     no_waiting = getattr(os, "O_NONBLOCK", 0)
-    file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | no_waiting))  # noqa: SIM115
+    file = open(
+        path, "rb", _BUFFER_BYTES, opener=lambda name, flags: os.open(name, flags | no_waiting)
+    )
     status = os.fstat(file.fileno())
     if not stat.S_ISREG(status.st_mode):
         file.close()
