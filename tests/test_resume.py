@@ -317,7 +317,8 @@ def test_a_map_style_data_set_is_not_read_for_skipped_records():
         [],
         Counting({"image": Image.new("RGB", (8, 8)), "text": str(n)} for n in range(12)),
     )
-    seen = flat(stopped(ImageTextDataModule(rows, buckets=8, batch_size=4), "a.ckpt", 2).seen)
+    first = ImageTextDataModule(rows, buckets=8, batch_size=4, num_workers=0)
+    seen = flat(stopped(first, "a.ckpt", 2).seen)
     (data := ImageTextDataModule(rows, buckets=8, batch_size=4, num_workers=0)).setup("fit")
     read.clear()
     fit(data, "a.ckpt", max_epochs=1)

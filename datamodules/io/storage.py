@@ -202,17 +202,18 @@ class DataPath:
         return not here.is_relative_to((here / folder).resolve())
 
 
-def _open(path: str) -> tuple[io.BufferedReader, int]:
+def _open(path: str) -> tuple[Any, int]:
     """The file and its size. A device or a pipe is refused, since it may never end."""
-    no_waiting = getattr(os, "O_NONBLOCK", 0)
-    file = open(
-        path, "rb", _BUFFER_BYTES, opener=lambda name, flags: os.open(name, flags | no_waiting)
-    )
+    file = open(path, "rb", _BUFFER_BYTES, opener=_without_waiting)  # noqa: SIM115
     status = os.fstat(file.fileno())
     if not stat.S_ISREG(status.st_mode):
         file.close()
         raise UnusableFile(f"Cannot read {path}: it is not a plain file.", "not a plain file")
     return file, status.st_size
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
 
 class _PatientFile(io.RawIOBase):
