@@ -65,8 +65,12 @@ def test_old_checkpoints_load_without_running_what_they_name(parts, demo, zipped
         "hyper_parameters": gone.AttributeDict(a=collections.defaultdict(list, b=[1])),
         "config": OmegaConf.create({"a": [1]}),
     }
-    vqgan = load(*parts, extras, _use_new_zipfile_serialization=zipped)
-    assert torch.equal(vqgan.encode(IMAGES), VQGAN.load(demo / "vqgan").encode(IMAGES))
+    if zipped or torch.__version__ < "2.16":
+        vqgan = load(*parts, extras, _use_new_zipfile_serialization=zipped)
+        assert torch.equal(vqgan.encode(IMAGES), VQGAN.load(demo / "vqgan").encode(IMAGES))
+    else:  # torch no longer has a safe way to read that format
+        with pytest.raises(DataError, match="not in the zipfile format"):
+            load(*parts, extras, _use_new_zipfile_serialization=False)
     assert not os.path.exists("ran")
 
 
