@@ -53,6 +53,7 @@ def qwen_vl():
     config = T.Qwen2_5_VLConfig(
         text_config={k: v for k, v in LLM.items() if k != "head_dim"} | {"rope_scaling": rope},
         vision_config=vision | {"out_hidden_size": 16},
+        vision_start_token_id=259,
     )
     return T.Qwen2_5_VLForConditionalGeneration(config)
 
