@@ -87,7 +87,7 @@ def test_check_finds_each_kind_of_problem_and_its_list_mends_the_errors(t2i, tmp
 
 def test_check_recognises_pairs_and_feature_sets(t2i, tmp_path):
     for name in "ab":
-        solid("red", (256, 256)).save(f"{name}.png")
+        noise(0, (256, 256)).save(f"{name}.png")
     pairs = [
         {"img_path_win": "a.png", "img_path_lose": name, "prompt": "p"}
         for name in ("b.png", "c.png")

@@ -27,7 +27,7 @@ def test_the_readmes_python():
 def test_the_readmes_commands(t2i, tmp_path):
     lines = (
         shlex.split(line, comments=True)
-        for line in "".join(blocks("README.md", "bash")).splitlines()
+        for line in "".join(blocks("README.md", "bash")).replace("\\\n", "").splitlines()
     )
     for program, *args in filter(None, lines):
         if program == "make":

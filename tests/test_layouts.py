@@ -274,7 +274,7 @@ def test_folders_that_are_left_out_for_their_names_are_named(root, caplog):
     for name in ("cats", "test_tubes"):
         write_jsonl(save_images(root / name) / "metadata.jsonl", table("file_name", "text"))
     assert read(root) == EXPECTED
-    assert "held-out splits: test_tubes" in caplog.text
+    assert "of the test split: test_tubes" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -282,9 +282,9 @@ def test_folders_that_are_left_out_for_their_names_are_named(root, caplog):
     [
         (["a", "b"], "notes/list.csv", "image,text\n", "list.csv seems to be a manifest"),
         (["a", "b"], "captions/2.txt", "a cat", "2.txt seems to be a caption"),
-        (["images"], "captions.csv", "photo,alt\n", '"images" is hardly'),
-        (["train2014", "val2014"], "README", "", '"val2014" is hardly'),
-        (["train/cat", "val/cat", "unlabeled/cat"], "README", "", '"val" is hardly'),
+        (["images"], "captions.csv", "photo,alt\n", "captions.csv is not read"),
+        (["images"], "README", "", '"images" is hardly'),
+        (["train2014", "val2014"], "README", "", "train2014: found images but no captions"),
     ],
 )
 def test_folder_names_never_silently_replace_captions(root, folders, file, content, cause):

@@ -50,7 +50,9 @@ def main(args: Sequence[str] | None = None) -> None:
         if cause is None or os.environ.get("T2I_TRACEBACK"):
             raise
         message = f"t2i {name}: error: {cause}"
-        if option := re.search(r"(?<![\w.])(image_root|(columns|limits|exclude)(?==))", message):
+        if option := re.search(
+            r"(?<![\w.])(image_root|(columns|limits|exclude|layout)(?==))", message
+        ):
             message += f" As a flag, that is --data.{option[0]} VALUE."
         sys.exit(message)
 

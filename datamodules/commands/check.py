@@ -1,30 +1,40 @@
-"""Loads every record as validation would, and lists the problems. Exits with 1 on any error.
+"""Loads every record of every split, says what the data is like, and lists the problems.
 
-Given both a store and --data, it compares the store with that source.
+It exits with 1 on any error. Given both a store and --data, it compares the store with that source.
 """
 
 import json
 import sys
-from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from datamodules.commands.options import Parser
 from datamodules.errors import DataError
 
 if TYPE_CHECKING:
-    from datamodules.datasets.base import Dataset
+    from datamodules.tools.survey import SplitSurvey, Survey
 
 _WARNINGS_SHOWN = 10  # of each kind
+_EXCLUDABLE = {"blank": "blank", "duplicate": "duplicates", "in train and val": "duplicates"}
 
 
 def parser() -> Parser:
     parser = Parser("check", __doc__)
     parser.add_argument("path", metavar="PATH", nargs="?", help="a manifest, folder, glob or store")
     parser.data_option(required=False)
+    parser.option("report", "write a web page with plots and thumbnails", metavar="FILE", type=Path)
     parser.option("json", "print the report as JSON", action="store_true")
     parser.option(
         "write-exclude", "list the files with errors, for exclude=", metavar="FILE", type=Path
+    )
+    parser.option(
+        "exclude-also",
+        "list these too. Of duplicates, the largest or the held-out one is kept.",
+        choices=["blank", "duplicates"],
+        nargs="+",
+        action="extend",
+        default=[],
     )
     return parser
 
@@ -33,97 +43,77 @@ def main(args: list[str]) -> None:
     options = parser().parse(args)
     if options.path is None and options.data is None:
         raise DataError("Give a PATH, or --data CONFIG.")
+    if options.exclude_also and not options.write_exclude:
+        raise DataError("--exclude-also adds to a list. Name that with --write-exclude FILE.")
     from datamodules.commands.configs import open_data
     from datamodules.datasets.store import StoreOptions
+    from datamodules.sources.exclude import is_list, shortest_names, write_list
+    from datamodules.tools.check import check
+    from datamodules.tools.report import is_report, render
 
     given = options.path if options.data is None else options.data
-    dataset, source = open_data(given, options.overrides).open_dataset(), None
+    dataset, source = (
+        open_data(given, options.overrides, held_out_will_do=True).open_dataset(),
+        None,
+    )
     if options.path and options.data:
         dataset, source = StoreOptions(options.path).open_dataset(), dataset
-    if options.write_exclude:
-        _refuse_to_overwrite(options.write_exclude, dataset)
-    report = _report(dataset, source)
-    print(json.dumps(report, indent=1) if options.json else _as_text(report))
-    if options.write_exclude:
-        from datamodules.sources.exclude import shortest_names, write_list
+    _refuse_to_overwrite(options.report, is_report)
+    is_in_use = dataset.options.exclude is not None
+    _refuse_to_overwrite(options.write_exclude, lambda path: is_list(path) and not is_in_use)
 
-        errors = (p for p in report["problems"] if p["severity"] == "error" and p["file"])
-        sources = [split.source for split in dataset.named_splits.values()]
-        write_list(options.write_exclude, shortest_names(sources, [p["file"] for p in errors]))
-    if report["errors"]:
+    survey = check(dataset, source)
+    print(json.dumps(survey.as_json(), indent=1) if options.json else "\n".join(_as_text(survey)))
+    try:
+        if options.write_exclude:
+            sources = [own.split.source for own in survey.splits.values()]
+            names = survey.files_to_exclude(options.exclude_also)
+            write_list(options.write_exclude, shortest_names(sources, names))
+        if options.report:
+            options.report.write_text(render(survey, dataset), encoding="utf-8")
+            print(f"Wrote {options.report}", file=sys.stderr)
+    except OSError as error:
+        raise DataError(f"Cannot write {error.filename}: {error.strerror}.") from error
+    if survey.errors:
         sys.exit(1)
 
 
-def _refuse_to_overwrite(path: Path, dataset: "Dataset") -> None:
-    from datamodules.sources.exclude import is_list
-
-    if not path.parent.is_dir():
+def _refuse_to_overwrite(path: Path | None, is_replaceable: Callable[[Path], bool]) -> None:
+    if path and not path.parent.is_dir():
         raise DataError(f"There is no folder {path.parent} to write {path.name} into.")
-    if path.exists() and (dataset.options.exclude is not None or not is_list(path)):
+    if path and path.exists() and not is_replaceable(path):
         raise DataError(f"{path} exists, and what it holds would be lost. Name a new file.")
 
 
-def _report(dataset: "Dataset", packed_from: "Dataset | None") -> dict[str, Any]:
-    from datamodules.datasets.crops import worst_crop
-    from datamodules.runtime.cores import core_count
-    from datamodules.store.reader import DamagedStore, StoredSplit
-    from datamodules.tools.check import Problem, inspect_records, inspect_store
-
-    crop = None
-    splits, problems, workers = {}, list[Problem](), dataset.options.num_workers
-    try:
-        splits = dataset.named_splits
-        crop, sources = worst_crop(dataset, 1), (split.source for split in splits.values())
-        for store in {source.store for source in sources if isinstance(source, StoredSplit)}:
-            problems += inspect_store(store, packed_from)
-        if not any(problem.kind == "checksum" for problem in problems):
-            problems += inspect_records(dataset, core_count() if workers is None else workers)
-    except DamagedStore as error:
-        problems.append(Problem("error", "checksum", str(error)))
-    errors = sum(problem.severity == "error" for problem in problems)
-    return {
-        "splits": {
-            name: {
-                "source": split.source.name,
-                "layout": split.source.layout,
-                "records": len(split.records),
-                "left_out": dict(+split.source.left_out),
-            }
-            for name, split in splits.items()
-        },
-        "worst_pooled_crop": crop,
-        "errors": errors,
-        "warnings": len(problems) - errors,
-        "problems": [problem._asdict() for problem in problems],
-    }
-
-
-def _as_text(report: dict[str, Any]) -> str:
+def _as_text(survey: "Survey") -> Iterator[str]:
     from datamodules.datasets.crops import describe_crop
+    from datamodules.datasets.description import printable
 
-    lines = []
-    for name, split in report["splits"].items():
-        left_out = "".join(f", left out {n} {why}" for why, n in split["left_out"].items())
-        lines.append(
-            f"{name}: {split['records']} records{left_out} ({split['layout']}) in {split['source']}"
-        )
-    if report["worst_pooled_crop"]:
-        lines.append(describe_crop(report["worst_pooled_crop"]))
-    kinds = defaultdict(list)
-    for problem in report["problems"]:
-        kinds[problem["severity"], problem["kind"]].append(problem["message"])
-    for (severity, kind), messages in sorted(kinds.items()):
-        shown = messages if severity == "error" else messages[:_WARNINGS_SHOWN]
-        lines += [
-            "",
-            f"{severity}: {kind} ({len(messages)})",
-            *(f"  {_printable(m)}" for m in shown),
-        ]
-        if len(shown) < len(messages):
-            lines.append(f"  ... and {len(messages) - len(shown)} more; --json lists them all.")
-    return "\n".join([*lines, "", f"Errors: {report['errors']}. Warnings: {report['warnings']}."])
+    for name, own in survey.splits.items():
+        yield from _split_as_text(printable(name), own)
+    if any("prompt words" in own.percentiles() for own in survey.splits.values()):
+        yield "To count prompts in your model's tokens, add --data.tokenizer NAME."
+    if survey.worst_pooled_crop:
+        yield describe_crop(survey.worst_pooled_crop)
+    for (severity, kind), problems in survey.by_kind().items():
+        shown = problems if severity == "error" else problems[:_WARNINGS_SHOWN]
+        yield f"\n{severity}: {kind} ({len(problems)})"
+        yield from (f"  {printable(problem.message)}" for problem in shown)
+        if len(shown) < len(problems):
+            yield f"  ... and {len(problems) - len(shown)} more; --json lists them all."
+        if kind in _EXCLUDABLE:
+            yield f"  To list them, add --write-exclude FILE --exclude-also {_EXCLUDABLE[kind]}."
+    yield f"\nErrors: {survey.errors}. Warnings: {survey.warnings}."
 
 
-def _printable(text: str) -> str:
-    """A file's name must not be able to steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+def _split_as_text(name: str, own: "SplitSurvey") -> Iterator[str]:
+    from datamodules.datasets.description import describe_split, details_of
+    from datamodules.tools.survey import PERCENTILES
+
+    yield f"{name}: {describe_split(own.split)}"
+    yield from (f"  {line}" for line in details_of(own.split.source.account))
+    if table := own.percentiles():
+        yield f"  {'percentile':14}" + "".join(f"{level:>7}" for level in PERCENTILES)
+    for measure, values in table.items():
+        yield f"  {measure:14}" + "".join(f"{value:>7}" for value in values.values())
+    yield ""

@@ -12,18 +12,26 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules.commands.options import ShortErrors
-from datamodules.datasets.images import ImageDataset
+from datamodules.datasets.images import ImageDataset, ImageOptions
+from datamodules.datasets.mix import MixOptions
 from datamodules.errors import DataError, nearest
 from datamodules.io.configs import data_section, find_config
+from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath
 from datamodules.modules.base import BaseDataModule
+from datamodules.plan.buckets import Buckets, BucketSpec
 from datamodules.sources.index import NoRecords
 from datamodules.sources.records import NoPairs
+from datamodules.sources.splits import NoTrainingSplit
 from datamodules.store.info import is_store
 
 log = logging.getLogger(__name__)
 
 DEMO = "t2i-demo"  # the folder that the bundled configs read, made on first use
+_DEMO_BUCKETS: list[BucketSpec] = [
+    [(32, 32), (24, 40), (40, 24)],
+    {"base": 32, "count": 5, "multiple": 4},
+]
 PARSER_OPTIONS = {"parser_mode": "omegaconf", "allow_abbrev": False}
 # What jsonargparse says about the alternatives that it tried, around the one line that matters.
 _UNION_NOISE = re.compile(
@@ -63,10 +71,15 @@ def make_demo_if_used(config: Any) -> None:
         make_demo(Path(DEMO))
 
 
-def open_data(given: str, overrides: Sequence[str]) -> BaseDataModule:
+def open_data(
+    given: str, overrides: Sequence[str], held_out_will_do: bool = False
+) -> BaseDataModule:
     """`given` is a data config, a training config or the path of data. Overrides are `--data.X`."""
     path = find_config(given)
-    data = _build(data_section(path) if path else section_for(given, overrides), overrides)
+    data = _build(
+        data_section(path) if path else section_for(given, overrides, held_out_will_do), overrides
+    )
+    warn_of_demo_buckets(data, overrides)
     if _is_overridden(data, "prepare_data") or _is_overridden(data, "setup"):
         data.prepare_data()  # a subclass may fetch its data there, or name it
         data.setup("predict")
@@ -83,7 +96,23 @@ def _is_overridden(data: BaseDataModule, name: str) -> bool:
     return getattr(type(data), name) is not getattr(BaseDataModule, name)
 
 
-def section_for(path: str, overrides: Sequence[str]) -> dict[str, Any]:
+def warn_of_demo_buckets(data: object, overrides: Sequence[str]) -> None:
+    """They come along unnoticed when only the path in a bundled config is changed."""
+    if any(re.match(r"--data\.(init_args\.)?buckets", word) for word in overrides):
+        return
+    for own in data.sources if isinstance(data, MixOptions) else [data]:
+        if isinstance(own, ImageOptions) and own.train is not None and DEMO not in str(own.train):
+            sizes = Buckets.parse(own.buckets).sizes
+            if sizes in [Buckets.parse(each).sizes for each in _DEMO_BUCKETS]:
+                notice(
+                    "Warning: these are the demo's buckets, so your images are shrunk to about "
+                    "32 px. Add --data.buckets mar_256, or mar_512 or mar_1024."
+                )
+
+
+def section_for(
+    path: str, overrides: Sequence[str], held_out_will_do: bool = False
+) -> dict[str, Any]:
     """The data config that reads what lies at a path."""
     root = DataPath.of(path)
     if is_store(root):
@@ -92,12 +121,22 @@ def section_for(path: str, overrides: Sequence[str]) -> dict[str, Any]:
         return _section("JDBFeatureDataModule", root=path)
     if any(root.glob(f"{split}/[0-9]*_[0-9].npy") for split in ("train", "val")):
         return _section("MSCOCOFeatureDataModule", root=path)
-    dataset = _build(pairs := _section("DPOPairDataModule", train=path), overrides).open_dataset()
+    try:
+        return _images_or_pairs("train", path, overrides)
+    except NoTrainingSplit as error:
+        if not held_out_will_do:
+            raise
+        return _images_or_pairs("test" if error.found == ["test"] else "val", path, overrides)
+
+
+def _images_or_pairs(option: str, path: str, overrides: Sequence[str]) -> dict[str, Any]:
+    pairs = _section("DPOPairDataModule", **{option: path})
+    dataset = _build(pairs, overrides).open_dataset()
     assert isinstance(dataset, ImageDataset)
     try:
-        dataset.open_source("train")
+        dataset.open_source(option)
     except (NoPairs, NoRecords):
-        return _section("ImageTextDataModule", train=path)
+        return _section("ImageTextDataModule", **{option: path})
     return pairs
 
 

@@ -27,8 +27,10 @@ from datamodules.commands.configs import (
     PARSER_OPTIONS,
     ConfigParser,
     make_demo_if_used,
+    warn_of_demo_buckets,
 )
 from datamodules.commands.train_arguments import expand
+from datamodules.commands.train_help import short_help
 from datamodules.errors import DataError, gist
 from datamodules.load.batch import remedy_for
 from datamodules.load.objects import load_object
@@ -68,9 +70,23 @@ class EncodeOptions:
         return [EncodeCallback(encoder, chunk_size=self.chunk_size) for encoder in encoders]
 
 
+class _Parser(ConfigParser):
+    is_help_short = False  # the parser that --data.help makes is of this class too
+
+    def parse_args(self, args: Any = None, *rest: Any, **named: Any) -> Any:
+        self.is_help_short = bool({"-h", "--help"} & set(args or ()))
+        args = ["--help"] if "--help-all" in (args or ()) else args
+        return super().parse_args(args, *rest, **named)
+
+    def format_help(self, *rest: Any, **named: Any) -> str:
+        if self.is_help_short:
+            return short_help(self.prog, self.description or "", self._option_string_actions)
+        return super().format_help(*rest, **named)
+
+
 class TrainCLI(LightningCLI):
     def init_parser(self, **options: Any) -> LightningArgumentParser:
-        parser = ConfigParser(**options)
+        parser = _Parser(**options)
         parser.add_argument("-c", "--config", action="config", help="A YAML config, or its name.")
         return parser
 
@@ -138,6 +154,8 @@ def make_cli(command: str, description: str | None, args: list[str]) -> TrainCLI
         save_config_kwargs={"overwrite": True},
     )
     write_whole_checkpoints(cli.trainer)
+    if cli.trainer.is_global_zero:
+        warn_of_demo_buckets(cli.datamodule, args)
     return cli
 
 

@@ -42,7 +42,7 @@ def _data_argument(value: str, overrides: list[str]) -> tuple[str, bool]:
     """What to give the parser for a config, the data itself or a class; and if that is a source."""
     if path := find_config(value):
         return str(path), "class_path" in read_config(path)
-    if os.path.exists(value) or re.fullmatch(r"[^{]*[/*].*", value):
+    if os.path.exists(value) or re.fullmatch(r"[^{]*[/*].*|[^:]*\{\w+(\.\.|,)[^:]*", value):
         return json.dumps(section_for(value, overrides)), True
     return value, False
 

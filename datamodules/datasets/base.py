@@ -30,6 +30,7 @@ from datamodules.plan.dealing import Records
 from datamodules.plan.position import CAPTIONS, Fingerprint
 from datamodules.plan.schedules import Schedule, SingleSchedule
 from datamodules.plan.steps import Plan
+from datamodules.sources.exclude import read_list
 from datamodules.sources.fields import TEXT_EMBEDS, Text
 from t2i_tokenizers.latents import LatentScaling
 from t2i_tokenizers.prompts import PromptTokenizer
@@ -167,12 +168,19 @@ class Dataset(ABC):
             self.fingerprint,
             restart == "restart",
             self.why_captions_may_differ,
+            self.corrections,
         )
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
         """What a checkpoint must have been made with. Its keys are part of the stored format."""
         return {**_fingerprint(list(self.splits.train.values())), "seed": self.options.seed}
+
+    @cached_property
+    def corrections(self) -> list[str]:
+        """How release 0.1.0 read the training data differently."""
+        accounts = (split.source.account for split in self.splits.train.values())
+        return list(dict.fromkeys(fault for account in accounts for fault in account.corrections))
 
     def identity(self) -> Fingerprint:
         """What all ranks must agree on."""
@@ -243,6 +251,11 @@ class Dataset(ABC):
     def _storage(self) -> Storage:
         return Storage(self.options.retry_seconds)
 
+    @property
+    def _excluded(self) -> Sequence[str | Path]:
+        exclude = self.options.exclude
+        return read_list(self._path(exclude)) if isinstance(exclude, str | Path) else exclude or ()
+
     def _split(self, reader: Reader, records: Records, **chances: Any) -> Split:
         """`chances` are fields of Augmentation."""
         options = self.options
@@ -253,9 +266,7 @@ class Dataset(ABC):
         self, train: Split | None, val: Split | None = None, test: Split | None = None
     ) -> Splits:
         """One source's splits, after `exclude` and `val_fraction`."""
-        exclude = self.options.exclude
-        listed = self._path(exclude) if isinstance(exclude, str | Path) else exclude
-        splits = select(train, val, test, listed, self.options.val_fraction)
+        splits = select(train, val, test, self._excluded, self.options.val_fraction)
         return Splits(*({0: split} if split else {} for split in splits))
 
 

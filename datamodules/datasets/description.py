@@ -1,7 +1,11 @@
 """A dataset in a few lines."""
 
+import logging
+
 from datamodules.datasets.base import Dataset
 from datamodules.datasets.split import Split
+from datamodules.io.notices import notice
+from datamodules.sources.account import Account, LeftOut
 
 
 def describe(dataset: Dataset) -> str:
@@ -20,7 +24,34 @@ def describe(dataset: Dataset) -> str:
     return "\n".join(f"  {line}" for line in lines)
 
 
+def log_splits(dataset: Dataset) -> None:
+    """A line for each. It is a warning if the user may be in for a surprise."""
+    for name, split in dataset.named_splits.items():
+        account = split.source.account
+        level = logging.WARNING if account.left_out or account.notes else logging.INFO
+        notice(" ".join([f"{name}: {describe_split(split)}.", *details_of(account)]), level)
+
+
 def describe_split(split: Split) -> str:
     source = split.source
-    left_out = "".join(f", left out {n} {why}" for why, n in source.left_out.items() if n)
-    return f"{len(split.records)} records{left_out} ({source.layout}) in {source.name}"
+    counts = ", ".join(f"{count} {why}" for why, count in source.account.counts.items())
+    left_out = f", left out {counts}" if counts else ""
+    return printable(f"{len(split.records)} records{left_out} ({source.layout}) in {source.name}")
+
+
+def details_of(account: Account) -> list[str]:
+    """A sentence or two on each reason, and the notes."""
+    reasons = [describe_left_out(why, own) for why, own in account.left_out.items() if own.examples]
+    return list(map(printable, [*reasons, *account.notes]))
+
+
+def describe_left_out(reason: str, left_out: LeftOut) -> str:
+    more = ", ..." if left_out.count > len(left_out.examples) else "."
+    return (
+        f"{left_out.count} {reason}: {', '.join(left_out.examples)}{more} {left_out.remedy}".strip()
+    )
+
+
+def printable(text: str) -> str:
+    """A file's name must not be able to steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 from datamodules.datasets.base import Dataset, Splits
 from datamodules.datasets.options import with_options
+from datamodules.datasets.selection import without_excluded
 from datamodules.datasets.split import Split, all_records
 from datamodules.datasets.text import TableDataset, TableOptions
 from datamodules.errors import DataError, require
-from datamodules.load.decode import WHITE
+from datamodules.load.decode import WHITE, Decoding
 from datamodules.load.images import ImageReader
 from datamodules.load.transforms import ImageTransform, load_transform
 from datamodules.plan.batching import Batching
@@ -19,6 +20,13 @@ from datamodules.sources.discover import open_images
 from datamodules.sources.filters import parse_filters
 from datamodules.sources.images import SIDES, ImageSource
 from datamodules.sources.wanted import parse_extra_images, parse_prompt_columns
+
+_CHOICES: dict[str, tuple[str | None, ...]] = {
+    "crop": ("center", "random"),
+    "layout": (None, "sidecars", "kohya", "classes", "uncaptioned"),
+    "caption_lines": ("whole", "alternatives"),
+    "color_profile": ("ignore", "srgb"),
+}
 
 
 @with_options
@@ -30,6 +38,8 @@ class ImageOptions(TableOptions):
         val: The same, for validation.
         test: The same, for `trainer.test`.
         image_root: Where relative paths start. By default, at the manifest.
+        layout: How a folder's images get their captions, where that is in doubt.
+        caption_lines: Whether a caption file is one caption, or has one on each line.
         buckets: A preset's name, one square size, a list of (height, width), a dict of base,
             count, min_ratio, max_ratio and multiple, or a list of such sets.
         pixels_per_batch: Replaces batch_size: each bucket's batch is as many images as fit.
@@ -37,6 +47,7 @@ class ImageOptions(TableOptions):
         crop: Where training crops. Validation takes the centre.
         hflip: The probability of a flip in training.
         background: The colour behind transparent pixels.
+        color_profile: Whether to convert from an image's own colour profile to sRGB.
         extra_images: Conditions and masks, as {name: column}, or {name: a dict with "column" or
             "pattern", and "kind"}.
         prompt_columns: Caption columns to choose among, as {column: weight}.
@@ -48,19 +59,24 @@ class ImageOptions(TableOptions):
     _: KW_ONLY
     test: Any = None
     image_root: str | Path | None = None
+    layout: Literal["sidecars", "kohya", "classes", "uncaptioned"] | None = None
+    caption_lines: Literal["whole", "alternatives"] = "whole"
     buckets: BucketSpec = "mar_256"
     pixels_per_batch: int | None = None
     max_crop: float | None = None
     crop: Literal["center", "random"] = "center"
     hflip: float = 0.0
     background: tuple[int, int, int] = WHITE
+    color_profile: Literal["ignore", "srgb"] = "ignore"
     extra_images: dict[str, Any] | None = None
     prompt_columns: dict[str, float] | None = None
     image_transform: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.crop in ("center", "random"), "crop", self.crop, '"center" or "random"')
+        for name, choices in _CHOICES.items():
+            wanted = " or ".join(f'"{choice}"' for choice in choices if choice)
+            require(getattr(self, name) in choices, name, getattr(self, name), wanted)
         require(0 <= self.hflip <= 1, "hflip", self.hflip, "a probability, from 0 to 1")
         is_colour = len(self.background) == 3 and all(c in range(256) for c in self.background)
         require(is_colour, "background", self.background, "(red, green, blue), each 0 to 255")
@@ -83,20 +99,33 @@ class PairOptions(ImageOptions):
 class ImageDataset(TableDataset):
     options: ImageOptions
 
-    def open_source(self, split: str) -> ImageSource:
-        """Indexes the value of `train`, `val` or `test`."""
+    def open_source(self, option: str, split: str | None = None) -> ImageSource:
+        """Indexes the value of `train`, `val` or `test`: by default, the split of that name."""
+        split = split or option
         options, reading = self.options, self._read_options(split, own_columns=SIDES)
         wanted = replace(
             reading.wanted,
             images=parse_extra_images(options.extra_images),
             prompts=parse_prompt_columns(options.prompt_columns),
         )
-        reading = replace(reading, pairs=isinstance(options, PairOptions), wanted=wanted)
-        return open_images(getattr(options, split), options.image_root, reading)
+        reading = replace(
+            reading,
+            pairs=isinstance(options, PairOptions),
+            wanted=wanted,
+            layout=options.layout,
+            caption_lines=options.caption_lines,
+        )
+        return open_images(getattr(options, option), options.image_root, reading)
+
+    def unused_split(self, name: str) -> Split:
+        """One that lies beside the first split, and that no option asks for."""
+        source = self.open_source(self._given[0], name)
+        source.apply(parse_filters(self.options.filters))
+        split = without_excluded([self._bucketed(source)], self._excluded, quiet=True)[0]
+        return self._with_columns(Splits({0: split}, {}, {})).train[0]
 
     def open_splits(self) -> Splits:
-        given = [name for name in Splits._fields if getattr(self.options, name) is not None]
-        if not given:
+        if not (given := self._given):
             raise DataError("There is no data. Give train, val or test.")
         sources = {name: self.open_source(name) for name in given}
         for source in sources.values():
@@ -107,14 +136,19 @@ class ImageDataset(TableDataset):
         )
         return self._with_columns(self._selected(*splits))
 
+    @property
+    def _given(self) -> list[str]:
+        return [name for name in Splits._fields if getattr(self.options, name) is not None]
+
     @cached_property
     def _image_transform(self) -> ImageTransform | None:
         return load_transform(self.options.image_transform, "image_transform")
 
     def _bucketed(self, source: ImageSource) -> Split:
         options = self.options
+        decoding = Decoding(options.background, to_srgb=options.color_profile == "srgb")
         return self._split(
-            ImageReader(source, self.prompt_tokenizer, options.background),
+            ImageReader(source, self.prompt_tokenizer, decoding),
             all_records(source, Buckets.parse(options.buckets), options.max_crop),
             hflip=options.hflip,
             random_crop=options.crop == "random",

@@ -9,7 +9,7 @@ from datamodules.errors import DataError
 from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath
 from datamodules.plan.holdout import hold_out
-from datamodules.sources.exclude import excluded, read_list
+from datamodules.sources.exclude import excluded
 
 T = TypeVar("T", str, DataPath)
 
@@ -23,26 +23,34 @@ def worth_opening(train: T | None, val: T | None, val_fraction: float) -> tuple[
     return train or val, None
 
 
+def without_excluded(
+    splits: list[Split], exclude: Sequence[str | Path], quiet: bool = False
+) -> list[Split]:
+    if not exclude:
+        return splits
+    masks, unused = excluded([split.source for split in splits], exclude)
+    if unused and not quiet:
+        notice(
+            f"{len(unused)} names in exclude match no record, such as {min(unused)}. "
+            "If the data set has moved, write the list again with `t2i check`."
+        )
+    kept = []
+    for split, mask in zip(splits, masks, strict=True):
+        kept.append(split.only(split.records.indices[~mask[split.records.indices]]))
+        if not kept[-1].records:
+            raise DataError(f"exclude leaves nothing of {split.source.name}. Shorten it.")
+    return kept
+
+
 def select(
     train: Split | None,
     val: Split | None,
     test: Split | None,
-    exclude: DataPath | Sequence[str | Path] | None,
+    exclude: Sequence[str | Path],
     val_fraction: float,
 ) -> tuple[Split | None, Split | None, Split | None]:
-    splits = [split for split in (train, val, test) if split]
-    for source in (split.source for split in splits):
-        reasons = ", ".join(f"{count} {why}" for why, count in source.left_out.items() if count)
-        if reasons:
-            notice(f"{source.name}: left out {reasons}.")
-    if exclude is not None:
-        names = read_list(exclude) if isinstance(exclude, DataPath) else exclude
-        masks = excluded([split.source for split in splits], names)
-        for n, (split, mask) in enumerate(zip(splits, masks, strict=True)):
-            splits[n] = split.only(split.records.indices[~mask[split.records.indices]])
-            if not splits[n].records:
-                raise DataError(f"exclude leaves nothing of {split.source.name}. Shorten it.")
-        train, val, test = (splits.pop(0) if given else None for given in (train, val, test))
+    splits = without_excluded([split for split in (train, val, test) if split], exclude)
+    train, val, test = (splits.pop(0) if given else None for given in (train, val, test))
     if val_fraction and train and not val:
         kept, held = hold_out(train.records.indices, train.source.groups(), val_fraction)
         return train.only(kept), train.only(held), test

@@ -1,7 +1,8 @@
 """The demo's pictures: one coloured shape on a plain ground."""
 
+import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from PIL import Image, ImageDraw
 
@@ -25,6 +26,12 @@ class Scene:
         thing = f"{self.colour} {self.shape}"
         return [f"a {thing} on {self.ground}", f"{self.ground} ground with one {thing}"]
 
+    def is_twin_of(self, other: "Scene") -> bool:
+        """Whether `t2i check` could take them for duplicates."""
+        is_alike = self.captions == other.captions and self.size == other.size
+        places = ((*own.centre, own.radius) for own in (self, other))
+        return is_alike and math.dist(*places) < 0.01
+
     def draw(self, size: tuple[int, int] | None = None) -> Image.Image:
         width, height = (3 * side for side in size or self.size)  # drawn large, for smooth edges
         image = Image.new("RGB", (width, height), _GROUNDS[self.ground])
@@ -41,7 +48,7 @@ class Scene:
 
 def scenes(count: int, seed: int) -> list[Scene]:
     draw = random.Random(seed)
-    return [
+    drawn = [
         Scene(
             draw.choice(_SHAPES),
             draw.choice(list(COLOURS)),
@@ -52,3 +59,7 @@ def scenes(count: int, seed: int) -> list[Scene]:
         )
         for _ in range(count)
     ]
+    for number, scene in enumerate(drawn):
+        if any(map(scene.is_twin_of, drawn[:number])):
+            drawn[number] = replace(scene, radius=scene.radius + 0.03)
+    return drawn

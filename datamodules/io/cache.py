@@ -24,7 +24,7 @@ from filelock import FileLock
 from datamodules.errors import DataError
 from datamodules.io.storage import DataPath
 
-_VERSION = 3  # raise it when what is cached, or how it is read, changes
+_VERSION = 4  # raise it when what is cached, or how it is read, changes
 _KEEP_SECONDS = 7 * 24 * 3600
 _SUBJECT = re.compile(r"[0-9a-f]{24}")
 _ORIGIN = "origin.json"

@@ -23,6 +23,10 @@ class Limits:
             require(isinstance(value, int) and value > 0, f"The limit {name}", value, "above 0")
         return cls(**(options or {}))
 
+    def check_pixels(self, width: int, height: int) -> None:
+        if width * height > self.pixels:
+            raise BadRecord(f"{width}x{height} pixels is {self.exceeded('pixels')}", "too large")
+
     def too_large(self, size: int, name: str) -> BadRecord:
         return BadRecord(f"{size:,} bytes is {self.exceeded(name)}", "too large")
 

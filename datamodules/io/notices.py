@@ -8,9 +8,9 @@ import torch.distributed as dist
 log = logging.getLogger("datamodules.notices")
 
 
-def notice(message: str) -> None:
+def notice(message: str, level: int = logging.WARNING) -> None:
     if _is_first_rank():
-        log.warning(message)
+        log.log(level, message)
 
 
 def warn(message: str) -> None:

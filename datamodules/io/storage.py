@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from datamodules.io.failures import (
     RETRY_SECONDS,
+    MissingFile,
     Outage,
     UnusableFile,
     failure,
@@ -119,12 +120,21 @@ class DataPath:
                 files.append(name)
         return Listing(files, folders)
 
-    def walk(self) -> Iterator[str]:
-        """The relative paths of the files below a folder: its own, then each sub-folder's."""
+    def walk(self, *, keep_refused: bool = False) -> Iterator[str]:
+        """The relative paths of the files below a folder: its own, then each sub-folder's.
+
+        With `keep_refused`, a sub-folder that may not be listed is given itself, with a slash.
+        """
         files, folders = self.listing()
         yield from files
         for folder in filter(self._leads_down, folders):
-            yield from (f"{folder}/{name}" for name in (self / folder).walk())
+            try:
+                inside = (self / folder).walk(keep_refused=keep_refused)
+                yield from (f"{folder}/{name}" for name in inside)
+            except UnusableFile as error:
+                if isinstance(error, MissingFile) or not keep_refused:
+                    raise
+                yield f"{folder}/"
 
     def glob(self, pattern: str) -> list[str]:
         """The relative paths that match, sorted. Python's glob passes over a folder that fails."""

@@ -1,13 +1,15 @@
 """Encoded images to upright RGB."""
 
 import re
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
 from PIL import Image
 
-from datamodules.errors import gist
+from datamodules.errors import BadRecord, gist
 from datamodules.io.limits import Limits
+from datamodules.load.colours import in_srgb, is_deep, to_eight_bits
 from datamodules.sources.headers import DAMAGE, Picture, damaged, open_image, orientation
 
 Colour = tuple[int, int, int]
@@ -28,18 +30,28 @@ _TURNS = {
 }
 
 
-def decode(picture: Picture, limits: Limits, background: Colour = WHITE) -> np.ndarray:
+class Decoding(NamedTuple):
+    """The user's settings for it."""
+
+    background: Colour = WHITE
+    to_srgb: bool = False
+
+
+def decode(picture: Picture, limits: Limits, how: Decoding = Decoding()) -> np.ndarray:  # noqa: B008
     """uint8 (H,W,3). Of an animation, the first frame."""
     image = open_image(picture, limits)
-    turn, pixels = orientation(image), None
-    if isinstance(picture, bytes) and image.format in ("JPEG", "MPO"):
-        pixels = _fast_jpeg(picture, cmyk=image.mode == "CMYK")
-    if pixels is None:
-        try:
-            pixels = np.array(_to_rgb(image, background))
-        except DAMAGE as error:
-            raise damaged(gist(error)) from error
-    return _upright(pixels, turn)
+    turn, profile = orientation(image), image.info.get("icc_profile") if how.to_srgb else None
+    try:
+        if isinstance(picture, bytes) and image.format in ("JPEG", "MPO"):
+            pixels = _fast_jpeg(picture, cmyk=image.mode == "CMYK")
+            if pixels is not None and image.mode != "CMYK" and not profile:
+                return _upright(pixels, turn)
+            image = image if pixels is None else _as_image(pixels, image.mode)
+        return _upright(np.array(_to_rgb(image, how.background, profile)), turn)
+    except BadRecord:
+        raise
+    except DAMAGE as error:
+        raise damaged(gist(error)) from error
 
 
 def decode_mask(picture: Picture, limits: Limits) -> np.ndarray:
@@ -47,12 +59,12 @@ def decode_mask(picture: Picture, limits: Limits) -> np.ndarray:
     image = open_image(picture, limits)
     turn = orientation(image)
     try:
-        mask = _deep_mask(image) if image.mode[0] in "IF" else _drawn_alpha(image)
+        mask = _deep_mask(image) if is_deep(image) else _drawn_alpha(image)
     except DAMAGE as error:
         raise damaged(gist(error)) from error
     if mask is not None:
         return _upright(mask[..., None], turn)
-    colours = decode(picture, limits, (0, 0, 0))
+    colours = decode(picture, limits, Decoding(background=(0, 0, 0)))
     mask = np.array(Image.fromarray(colours).convert("L"))[..., None]
     is_label = mask.max() == 1 or (colours != mask).any()  # the number 1, or a colour
     if is_label and ((mask == 0) | (mask == mask.max())).all():
@@ -93,10 +105,13 @@ def _fast_jpeg(data: bytes, cmyk: bool) -> np.ndarray | None:
         # libjpeg stops at its first complaint, so a harmless one can hide a cut further on.
         cleaned = _without_header_junk(data)
         return _fast_jpeg(cleaned, cmyk) if len(cleaned) < len(data) else None
-    if cmyk:  # stored inverted; Pillow's conversion is the one that other loaders use
-        image = Image.frombytes("CMYK", pixels.shape[1::-1], pixels.data, "raw", "CMYK;I")
-        return np.array(image.convert("RGB"))
     return pixels
+
+
+def _as_image(pixels: np.ndarray, mode: str) -> Image.Image:
+    if mode == "CMYK":  # stored inverted; Pillow's conversion is the one that other loaders use
+        return Image.frombytes("CMYK", pixels.shape[1::-1], pixels.data, "raw", "CMYK;I")
+    return Image.fromarray(pixels[..., 0] if mode == "L" else pixels)
 
 
 def _without_header_junk(data: bytes) -> bytes:
@@ -108,9 +123,11 @@ def _without_header_junk(data: bytes) -> bytes:
     return b"".join([*segments, data[marker.start() :]]) if marker else data
 
 
-def _to_rgb(image: Image.Image, background: Colour) -> Image.Image:
-    if image.mode.startswith("I"):  # 16 bits, which convert() would clip instead of scaling
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+def _to_rgb(image: Image.Image, background: Colour, profile: bytes | None) -> Image.Image:
+    if is_deep(image):
+        image = to_eight_bits(image)
+    if profile:
+        image = in_srgb(image, profile)
     if image.has_transparency_data:
         canvas = Image.new("RGBA", image.size, (*background, 255))
         image = Image.alpha_composite(canvas, image.convert("RGBA"))

@@ -51,13 +51,13 @@ def cover(
         strip = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
         crop = np.atleast_3d(np.array(strip.resize(size[::-1], Image.Resampling.BICUBIC, box)))
     else:
-        crop = _resize(pixels, resized)[top : top + want_height, left : left + want_width]
+        crop = resize(pixels, resized)[top : top + want_height, left : left + want_width]
     if view.flip:
         return _mirror(crop), (top, spare[1] - left)
     return crop, (top, left)
 
 
-def _resize(pixels: np.ndarray, size: Size) -> np.ndarray:
+def resize(pixels: np.ndarray, size: Size) -> np.ndarray:
     if pixels.shape[:2] == size:
         return pixels
     # A channels-last uint8 batch takes torch's SIMD kernel, a port of Pillow-SIMD's.

@@ -5,23 +5,24 @@ from dataclasses import dataclass
 import numpy as np
 
 from datamodules.errors import BadRecord
-from datamodules.load.decode import WHITE, Colour, decode, decode_mask
+from datamodules.load.colours import has_unusual_depth
+from datamodules.load.decode import Decoding, decode, decode_mask
 from datamodules.load.geometry import View, cover
 from datamodules.load.prompts import PromptReader, PromptRecord
 from datamodules.load.readers import ImageOrigin
 from datamodules.plan.buckets import Size
 from datamodules.sources.fields import PIXELS
-from datamodules.sources.headers import Picture, size_if_readable
+from datamodules.sources.headers import Picture, open_image, size_if_readable
 from datamodules.sources.images import ImageSource
 
 
 @dataclass(frozen=True)
 class ImageReader(PromptReader):
     source: ImageSource
-    background: Colour = WHITE
+    decoding: Decoding = Decoding()  # noqa: RUF009
 
     def record(self, index: int) -> "ImageRecord":
-        return ImageRecord(self.source, index, self.background)
+        return ImageRecord(self.source, index, self.decoding)
 
     def conventions(self) -> dict[str, object]:
         return {"class folders": self.source.classes, **super().conventions()}
@@ -30,34 +31,47 @@ class ImageReader(PromptReader):
 class ImageRecord(PromptRecord):
     _source: ImageSource
 
-    def __init__(self, source: ImageSource, index: int, background: Colour) -> None:
+    def __init__(self, source: ImageSource, index: int, decoding: Decoding) -> None:
         super().__init__(source, index)
-        self._background, self.label = background, source.label(index)
+        self._decoding, self.label = decoding, source.label(index)
         self._first_size: Size | None = None
 
     def image(self, slot: int, size: Size | None, view: View) -> dict[str, np.ndarray]:
         assert size is not None
-        picture, limits = self._picture(slot), self._source.limits
-        try:
-            if self._source.fields.images[slot].is_mask:
-                pixels = decode_mask(picture, limits)
-            else:
-                pixels = decode(picture, limits, self._background)
-        except BadRecord as error:
-            raise self._named(error, slot) from error
+        pixels = self.decoded(slot, self._picture(slot))
         if slot == 0:
             self._first_size = (pixels.shape[0], pixels.shape[1])
         return fitted(pixels, size, view, self._aligned_with(slot))
+
+    def decoded(self, slot: int, picture: Picture) -> np.ndarray:
+        """Whole and upright."""
+        try:
+            if self._source.fields.images[slot].is_mask:
+                return decode_mask(picture, self._source.limits)
+            return decode(picture, self._source.limits, self._decoding)
+        except BadRecord as error:
+            raise self._named(error, slot) from error
 
     def image_origin(self, slot: int, size: Size | None) -> ImageOrigin:
         content = self._picture(slot)
         own_size = size_if_readable(content, self._source.limits)
         if not isinstance(content, bytes):  # it has no file, so it is known by its pixels
             content = self.image(slot, size, View())[PIXELS.name].transpose(1, 2, 0)  # type: ignore[assignment]
-        inputs: list[object] = [content, own_size, size, tuple(self._background)]
+        inputs: list[object] = [content, own_size, size, tuple(self._decoding.background)]
+        if isinstance(content, bytes) and not self._source.fields.images[slot].is_mask:
+            inputs += self._conversions(content)
         if first_size := self._aligned_with(slot):
             inputs += [first_size, self._source.fields.images[slot].is_mask]
         return ImageOrigin({PIXELS.name: inputs}, own_size)
+
+    def _conversions(self, content: bytes) -> list[str]:
+        """Only the images that these change get other keys, so a store keeps the rest."""
+        try:
+            image = open_image(content, self._source.limits)
+        except BadRecord:
+            return []
+        to_srgb = self._decoding.to_srgb and bool(image.info.get("icc_profile"))
+        return ["declared depth"] * has_unusual_depth(image) + ["srgb"] * to_srgb
 
     def _aligned_with(self, slot: int) -> Size | None:
         """For a condition or a mask, the size of the image that it belongs to."""

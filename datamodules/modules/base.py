@@ -13,9 +13,9 @@ from lightning.fabric.utilities.data import AttributeDict
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.callbacks import BatchSizeFinder
 
-from datamodules.datasets.base import Dataset, Options
+from datamodules.datasets.base import Dataset, Options, Splits
 from datamodules.datasets.crops import log_worst_crop
-from datamodules.datasets.description import describe
+from datamodules.datasets.description import describe, log_splits
 from datamodules.datasets.split import Split
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError, require
@@ -62,6 +62,7 @@ class BaseDataModule(Options, LightningDataModule):
         self._opened: Dataset | None = None
         self._agreed_on: Options | None = None  # the options under which the ranks compared data
         self._reported_on: Options | None = None
+        self._logged: Splits | None = None
         self._own_progress: OwnProgress | None = None
         self._bad_records, self._cores = BadRecordCounter(), core_count()
         self._fetchers: weakref.WeakSet[BatchFetcher] = weakref.WeakSet()
@@ -105,6 +106,9 @@ class BaseDataModule(Options, LightningDataModule):
         if self._agreed_on is not dataset.options:
             self._cores = ranks.agree(dataset)
             self._agreed_on = dataset.options if ranks.is_distributed() else None
+        if self._logged is not dataset.splits:
+            self._logged = dataset.splits
+            log_splits(dataset)
         if stage == "fit":
             _ = dataset.schedule  # refuses data with no training split
             self._report_worst_crop(dataset)

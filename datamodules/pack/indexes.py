@@ -27,6 +27,7 @@ class Indexer:
     database: PackDatabase
     writer: StoreWriter
     shards: dict[str, int] = field(default_factory=dict)  # numbered as they are first used
+    left_out: dict[str, str] = field(default_factory=dict)  # the cause, by the record's hash
 
     def write(self, recipe: dict[str, Any]) -> StoreInfo:
         items = self.items
@@ -53,7 +54,7 @@ class Indexer:
             latent_shift=_plain(items.latent_scaling.shift),
             encoders=items.described,
             preprocessing=items.preprocessing,
-            recipe=recipe,
+            recipe=recipe | ({"left_out": self.left_out} if self.left_out else {}),
             columns={own.key: {"kind": own.kind, "shape": own.shape} for own in self._columns},
             has_weights=self._has_weights,
             arrays=sorted({key for own in items.encoders for key in own.gives} - _OF_VERSION_1),
@@ -103,6 +104,7 @@ class Indexer:
         for record in self.database.records(name):
             if problem := self._problem(record):
                 problems.append(problem)
+                self.left_out |= {record["hash"]: problem} if "hash" in record else {}
             else:
                 yield record
         if len(problems) == len(split.records):

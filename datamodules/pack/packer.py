@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 from datamodules.datasets.base import Dataset
+from datamodules.datasets.description import log_splits
 from datamodules.errors import DataError
 from datamodules.io.storage import DataPath
 from datamodules.pack.database import PackDatabase, Place
@@ -55,6 +56,7 @@ def pack(
         with group.together(), ExitStack() as held:
             recipe = recipe_of(source_name, dataset.options, settings, root, config)
             cores = ranks.agree(dataset)
+            log_splits(dataset)
             items, database = DatasetItems(dataset, settings, device), None
             if group.rank == 0:
                 held.enter_context(writer.claim())

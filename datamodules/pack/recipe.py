@@ -6,14 +6,15 @@ import os
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from datamodules.datasets.base import Dataset, Options
 from datamodules.datasets.features import JDBOptions, MSCOCOOptions
 from datamodules.datasets.images import ImageOptions, PairOptions
-from datamodules.errors import DataError, gist
+from datamodules.datasets.split import Split
+from datamodules.errors import BadRecord, DataError, gist
 from datamodules.io.configs import data_section
 from datamodules.pack.encoders import Settings
 from datamodules.pack.hashing import hash_records, hashing_tasks
@@ -48,7 +49,12 @@ def recipe_of(
     return recipe
 
 
-def stale(store: Store, dataset: Dataset | None = None) -> Iterator[str]:
+class Change(NamedTuple):
+    text: str
+    is_stale: bool = True  # if not, packing again would not help
+
+
+def changes(store: Store, dataset: Dataset | None = None) -> Iterator[Change]:
     """How the store differs from a pack of `dataset` now; by default, of its own source."""
     info, recipe = store.info, store.info.recipe
     if recipe.get("settings", {}).get("encoder"):  # a store is data, and a class is code
@@ -63,27 +69,43 @@ def stale(store: Store, dataset: Dataset | None = None) -> Iterator[str]:
         raise DataError(f"Its recipe is damaged ({gist(error)}).") from error
     for name, now in items.described.items():
         if now["digest"] != info.encoders[name]["digest"]:
-            yield f"The weights of the {name} {now['name']} have changed."
+            yield Change(f"The weights of the {name} {now['name']} have changed.")
     scaling = "the latent scale and shift"
     before = info.preprocessing | {scaling: [info.latent_scale, info.latent_shift]}
     settings = items.preprocessing | {scaling: items.latent_scaling[:2]}
     for name, value in json.loads(json.dumps(settings)).items():
         if value != (then := before[name]):
-            yield f"It was packed with other settings: {name} was {then}, and is now {value}."
+            yield Change(
+                f"It was packed with other settings: {name} was {then}, and is now {value}."
+            )
     ids = [n for n in (info.empty_prompt, *info.preview_prompts) if n is not None]
     if extras != list(map(store.text_key, ids)):
-        yield "The empty prompt or the preview prompts have changed."
+        yield Change("The empty prompt or the preview prompts have changed.")
     stored = {name: StoredSplit(store, name).content_hashes() for name in info.splits}
     for row in hash_records(items, hashing_tasks(items), core_count(), quiet=False):
         if row["split"] != EXTRAS:
             then = stored.get(row["split"], {}).pop(row["index"], None)
-            if then != row.get("hash"):
-                where = items.splits[row["split"]].source.describe(row["index"])
+            split = items.splits[row["split"]]
+            if then is None and (cause := _why_left_out(row, split, recipe)):
+                yield Change(cause, is_stale=False)
+            elif then != row.get("hash"):
+                where = split.source.describe(row["index"])
                 change = "it or its caption has changed" if then else "it is not in the store"
-                yield f"{where}: {change}."
+                yield Change(f"{where}: {change}.")
     for name, gone in stored.items():
         if gone:
-            yield f"{len(gone)} of the store's {name} records are no longer in the source."
+            yield Change(f"{len(gone)} of the store's {name} records are no longer in the source.")
+
+
+def _why_left_out(row: dict[str, Any], split: Split, recipe: dict[str, Any]) -> str | None:
+    """For a record that is not in the store, what would keep it out again."""
+    if cause := row.get("problem") or recipe.get("left_out", {}).get(row["hash"]):
+        return str(cause)
+    try:  # the first release did not note what it left out
+        split.load(split.alone(row["index"]), 0, training=False, stand_ins=False)
+    except BadRecord as error:
+        return str(error)
+    return None
 
 
 def _source(source: dict[str, Any] | None) -> Dataset:

@@ -1,7 +1,6 @@
 """Lists of files to leave out: one name on each line, in JSON's quotes if it is not plain."""
 
 import json
-import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -18,8 +17,6 @@ from datamodules.io.limits import Limits
 from datamodules.io.storage import DataPath
 from datamodules.io.text import head, read_text
 from datamodules.sources.source import Source
-
-log = logging.getLogger(__name__)
 
 _HEADING = "# Files for exclude=, found by t2i check"
 
@@ -49,8 +46,13 @@ def read_list(path: DataPath) -> list[str]:
     return [name for name in names if name != _HEADING]
 
 
-def excluded(sources: Sequence[Source], names: Sequence[str | Path]) -> list[np.ndarray]:
-    """For each source, the records with a file whose full name is, or ends in, one of `names`."""
+def excluded(
+    sources: Sequence[Source], names: Sequence[str | Path]
+) -> tuple[list[np.ndarray], set[str]]:
+    """For each source, the records with a file whose full name is, or ends in, one of `names`.
+
+    Then the names that match none.
+    """
     wanted = {os.fspath(name).replace("\\", "/").removeprefix("./") for name in names}
     listed, unused = pa.array(sorted(wanted), pa.string()), set(wanted)
     depths = {name.count("/") for name in wanted if not name.startswith("/")}
@@ -63,12 +65,7 @@ def excluded(sources: Sequence[Source], names: Sequence[str | Path]) -> list[np.
                 unused -= set(column.filter(found).to_pylist())
                 mask |= found.to_numpy()
         masks.append(mask)
-    if unused:
-        log.warning(
-            f"{len(unused)} names in exclude match no record, such as {min(unused)}. "
-            "If the data set has moved, write the list again with `t2i check`."
-        )
-    return masks
+    return masks, unused
 
 
 def shortest_names(sources: Sequence[Source], names: Sequence[str]) -> list[str]:

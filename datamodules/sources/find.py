@@ -1,129 +1,274 @@
-"""From a path or a glob to the files, or folders of images, that hold one split."""
+"""Finds, among all that lies below a folder, what holds one split."""
 
-import logging
-import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from posixpath import basename, dirname, relpath
 
 from datamodules.errors import DataError
+from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath
 from datamodules.io.text import head
-from datamodules.sources.headers import SUFFIXES
+from datamodules.sources.account import Account
+from datamodules.sources.declared_splits import declared_splits, saved_arrow_files
+from datamodules.sources.file_kinds import (
+    CAPTION_SUFFIXES,
+    MANIFEST_SUFFIXES,
+    is_harmless,
+    is_image,
+    is_shard,
+    stem_of,
+    suffix_of,
+)
 from datamodules.sources.layouts.columns import mentions_images
-from datamodules.sources.records import ReadOptions
+from datamodules.sources.layouts.delimited import lists_captioned_images
+from datamodules.sources.records import Folder, ReadOptions
+from datamodules.sources.splits import (
+    TRAIN,
+    UNMARKED,
+    chosen_splits,
+    leave_out_split,
+    split_folders,
+    split_in,
+    splits_of_images,
+    splits_of_tables,
+)
 
-log = logging.getLogger(__name__)
-
-_MANIFESTS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
-_SPLIT = re.compile(r"(?<![a-z])(train|val|eval|dev|test)(?:ing|id|idation)?(?![a-z])")
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+TRAINED_ON_ALL = "it also read files of other splits, or of none"
 
 
-def find_data(given: str | os.PathLike[str], options: ReadOptions) -> list[DataPath]:
-    if not os.fspath(given):
-        raise DataError(f"{options.split}= is an empty path. Name a file, a folder or a glob.")
-    path = DataPath.of(given, options.storage)
-    matches = [path] if path.exists() else _glob(path)
-    if not matches:
-        raise DataError(f"{path}: no such file or folder, and no match as a glob. Check the path.")
-    return [found for m in matches for found in (_inside(m, options) if m.is_folder() else [m])]
+@dataclass
+class Found:
+    """Each file below `top` is in an item, in `rest` or in the account."""
+
+    top: DataPath
+    items: list[DataPath | Folder] = field(default_factory=list)
+    rest: list[str] = field(default_factory=list)  # the items' images, and what nothing reads
+    account: Account = field(default_factory=Account)
+    is_settled: bool = False  # names have said which split the items are of
 
 
-def _glob(pattern: DataPath) -> list[DataPath]:
-    """Whatever exists of it is a name, not a pattern, even with brackets in it."""
-    fixed, rest = pattern.parent, pattern.name
-    while not fixed.exists():
-        fixed, rest = fixed.parent, f"{fixed.name}/{rest}"
-    return [(fixed / match).normalized() for match in fixed.glob(rest)]
+def find_in(folder: DataPath, options: ReadOptions) -> Found:
+    search = _Search(Found(folder), options)
+    search.look_in("", list(folder.walk(keep_refused=True)), outside=[])
+    return search.found
 
 
-def is_manifest(path: DataPath, options: ReadOptions) -> bool:
-    named = path.name.lower().endswith(_MANIFESTS) and path.is_file()
-    return named and mentions_images(head(path), options)
+@dataclass
+class _Search:
+    """A `place` is a folder relative to the top, with its slash. Its files are relative to it."""
 
+    found: Found
+    options: ReadOptions
 
-def is_held_out(name: str) -> bool:
-    """Whether a folder is named for nothing but a split that is not trained on, as val2014 is."""
-    return bool(_SPLIT.fullmatch(name.lower().rstrip("0123456789"))) and _split_of(name) != "train"
+    def look_in(self, place: str, files: list[str], outside: list[str]) -> None:
+        """`outside` are files above it, relative to the top, that could hold its captions."""
+        folder = self.found.top / place.rstrip("/")
+        if "store.json" in files and any(name.startswith("shards/") for name in files):
+            raise DataError(f"{folder} is a packed store. Use PackedDataModule (--data {folder}).")
+        files, declared_shards = self._of_declared_split(place, folder, files)
+        if self._take(place, declared_shards or self._tables_in(folder, files), files, outside):
+            return
+        all_files, (files, tops) = files, self._of_split_folders(place, folder, files)
+        only = _top_folders(filter(_is_data, files))
+        if not tops and len(only) == 1 and f"{min(only)}/state.json" in files:
+            tops = list(only)  # what is left of a saved DatasetDict
+        if not tops and self._take(place, self._tables_below(files), files, outside):
+            return
+        if not tops and {name.partition("/")[0] for name in filter(_is_data, files)} == {"data"}:
+            tops = ["data"]  # as in a Hugging Face repository
+        inside = tuple(f"{top}/" for top in tops)
+        if tops:
+            outside = outside + [place + name for name in files if not name.startswith(inside)]
+            for top in inside:
+                own = [name.removeprefix(top) for name in files if name.startswith(top)]
+                self.look_in(place + top, own, outside)
+            return
+        files = self._of_named_images(place, folder, files)
+        skipped = _top_folders(all_files) - _top_folders(files)
+        files += [relpath(name, place or ".") for name in outside]
+        self.found.items.append(Folder(folder, files, frozenset(skipped)))
 
-
-def _inside(folder: DataPath, options: ReadOptions) -> list[DataPath]:
-    """The files that describe a folder's data, or the folder itself if it is one of images."""
-    files, children = folder.listing()
-    names = sorted(files + children)
-    if "store.json" in names and "shards" in names:
-        raise DataError(f"{folder} is a packed store. Use PackedDataModule (--data {folder}).")
-    captioned = {os.path.splitext(name)[0] for name in names if name.lower().endswith(SUFFIXES)}
-
-    def ending(*suffixes: str) -> list[str]:
-        return [name for name in names if name.lower().endswith(suffixes)]
-
-    def manifests() -> list[str]:
-        own = (name for name in names if os.path.splitext(name)[0] not in captioned)
-        found = _of_split([name for name in own if is_manifest(folder / name, options)], options)
-        if len(found) > 1:
+    def _take(self, place: str, tables: list[str], files: list[str], outside: list[str]) -> bool:
+        if not tables:
+            return False
+        folder, chosen = self.found.top / place.rstrip("/"), tables
+        if not self.found.is_settled:
+            marks = splits_of_tables(tables)
+            chosen = self._of_split(place, folder, marks, tables)
+            if any(split_in(name) in (TRAIN, UNMARKED) for name in set(tables) - set(chosen)):
+                self._note_correction()
+        manifests = [name for name in chosen if not is_shard(name) and "/" not in name]
+        if len(manifests) > 1:
             raise DataError(
-                f"{folder} holds several manifests ({', '.join(found[:5])}). Name the one that you "
-                "mean, or take them all with a list or a glob."
+                f"{folder} holds several manifests ({', '.join(manifests[:5])}). Name the one that "
+                f'you mean, as in {self.options.split}="{folder / manifests[0]}", or take them all '
+                "with a list or a glob."
             )
-        return found
+        self.found.items += [folder / name for name in chosen]
+        taken = set(tables)
+        self.found.rest += [place + name for name in files if name not in taken] + outside
+        return True
 
-    def metadata(*folders: str) -> list[str]:
-        choices = ([os.path.join(each, name) for name in _METADATA] for each in folders)
-        found = (next((n for n in own if (folder / n).is_file()), None) for own in choices)
-        return list(filter(None, found))
-
-    searches: list[Callable[[], list[str]]] = [
-        lambda: metadata(""),
-        lambda: folder.glob("annotations/captions_*.json"),
-        lambda: ending(".tar"),
-        lambda: ending(".parquet"),
-        manifests,
-        lambda: metadata(*children),
-        lambda: folder.glob("*/*.tar") or folder.glob("*/*.parquet"),
-    ]
-    for search in searches:
-        if found := _of_split(search(), options):
-            return [folder / name for name in found]
-    splits = [name for name in children if _SPLIT.fullmatch(name.lower())]
-    # Beside bus/ and car/, train/ is a class.
-    others = (folder / name for name in names if name not in splits)
-    if "train" in map(_split_of, splits) and not any(map(_holds_images, others)):
-        return [
-            found
-            for name in _of_split(splits, options)
-            for found in _inside(folder / name, options)
+    def _tables_in(self, folder: DataPath, files: list[str]) -> list[str]:
+        """The files that describe the folder's data, and that it holds itself."""
+        if self._reads_images(files):
+            return []
+        own = [name for name in files if "/" not in name]
+        searches: list[Callable[[], list[str]]] = [
+            lambda: _metadata(own),
+            lambda: [n for n in files if re.fullmatch(r"annotations/captions_[^/]*\.json", n)],
+            lambda: _ending(own, ".tar"),
+            lambda: _parquet_files(own, files),
+            lambda: saved_arrow_files(folder, own, self.options.limits),
+            lambda: self._manifests(folder, own, files),
         ]
-    if children == ["data"] and not captioned:  # as in a Hugging Face repository
-        return _inside(folder / "data", options)
-    return [folder]
+        return next(filter(None, (search() for search in searches)), [])
+
+    def _tables_below(self, files: list[str]) -> list[str]:
+        if self._reads_images(files):
+            return []
+        near = sorted(name for name in files if name.count("/") == 1)
+        found = _metadata(near) or _ending(near, ".tar") or _parquet_files(near, files)
+        if found or any(map(is_image, files)):
+            return found
+        deep = sorted(files)
+        return _ending(deep, ".tar") or _ending(deep, ".parquet") or _arrow_files(deep)
+
+    def _reads_images(self, files: list[str]) -> bool:
+        return self.options.layout is not None and any(map(is_image, files))
+
+    def _manifests(self, folder: DataPath, own: list[str], files: list[str]) -> list[str]:
+        images = set(filter(is_image, files))
+        stems = images | set(map(stem_of, images))
+        candidates = (n for n in _ending(own, *MANIFEST_SUFFIXES) if stem_of(n) not in stems)
+        heads = {name: head(folder / name) for name in candidates}
+        found = [name for name, text in heads.items() if mentions_images(text, self.options)]
+        # With no header to vouch for it, a list of images gives way to their own caption files.
+        if found or any(stem_of(name) in stems for name in _ending(files, *CAPTION_SUFFIXES)):
+            return found
+        return [name for name, text in heads.items() if lists_captioned_images(text)]
+
+    def _of_declared_split(
+        self, place: str, folder: DataPath, files: list[str]
+    ) -> tuple[list[str], list[str]]:
+        """(the files that are of no other split, the shards that a card names for this one)."""
+        if self.found.is_settled:
+            return files, []
+        declared = declared_splits(folder, set(files), self.options.limits)
+        if not any(map(_is_data, declared)):
+            return files, []
+        marks = {name: declared.get(name, UNMARKED) for name in files if _is_data(name)}
+        marks = {name: mark for name, mark in marks.items() if basename(name) not in _METADATA}
+        kept = self._of_split(place, folder, marks | declared, files)
+        if any(split_in(name) in (TRAIN, UNMARKED) for name in marks.keys() - set(kept)):
+            self._note_correction()
+        named = sorted(name for name in kept if name in declared and name in marks)
+        return kept, named if all(name.endswith((".tar", ".parquet")) for name in named) else []
+
+    def _of_split_folders(
+        self, place: str, folder: DataPath, files: list[str]
+    ) -> tuple[list[str], list[str]]:
+        """(the files that are of no other split, the folders to go on in)."""
+        if self.found.is_settled:
+            return files, []
+        data = list(filter(_is_data, files))
+        folders = set(map(dirname, data))
+        has_text = any(
+            not is_image(name) and not is_harmless(name) for name in files if "/" in name
+        )
+        classes = [own for own in folders if "/" not in own and self.options.layout == "classes"]
+        top_of = split_folders(folders, may_be_classes=not has_text, classes=classes)
+        marks = {top: split_in(basename(top)) for top in sorted(set(top_of.values()))}
+        if not any(marks.values()):
+            return files, []
+
+        chosen = chosen_splits(marks, self.options.split, folder)
+        tops = [top for top, mark in marks.items() if mark in chosen]
+        self._warn_of_training_data(folder, marks)
+        self.found.is_settled = len(set(marks.values())) > 1
+        if UNMARKED in marks.values() or any("/" in top or not top.isalpha() for top in marks):
+            self._note_correction()
+        others = {top: mark for top, mark in marks.items() if mark not in chosen}
+        kept, stems = [], {stem_of(name) for name in data}
+        for name in files:
+            top = top_of.get(dirname(name))
+            if top is None:
+                top = next((own for own in marks if own and name.startswith(f"{own}/")), "")
+            if top not in others or not (top or _is_data(name) or stem_of(name) in stems):
+                kept.append(name)
+            elif _is_data(name):
+                self._leave_out(place + name, others[top])
+        # In cat/train/ and dog/train/, the classes lie above the split.
+        are_siblings = all(tops) and len(set(map(dirname, tops))) == 1
+        return kept, tops if are_siblings else []
+
+    def _of_named_images(self, place: str, folder: DataPath, files: list[str]) -> list[str]:
+        marks = {} if self.found.is_settled else splits_of_images(list(filter(is_image, files)))
+        if not marks:
+            return files
+        self._note_correction()
+        kept = self._of_split(place, folder, marks, files)
+        gone = set(map(stem_of, marks.keys() - set(kept)))
+        return [name for name in kept if stem_of(name) not in gone]
+
+    def _of_split(
+        self, place: str, folder: DataPath, marks: dict[str, str], files: list[str]
+    ) -> list[str]:
+        """The files that are of the wanted split, or that have no mark at all."""
+        chosen = chosen_splits(marks, self.options.split, folder)
+        self._warn_of_training_data(folder, marks)
+        self.found.is_settled = set(marks.values()) != {UNMARKED}
+        for name, mark in marks.items():
+            if mark not in chosen and (_is_data(name) or not is_harmless(name)):
+                self._leave_out(place + name, mark)
+        return [name for name in files if name not in marks or marks[name] in chosen]
+
+    def _leave_out(self, name: str, mark: str) -> None:
+        leave_out_split(self.found.account, mark, name)
+        if mark:
+            self.found.account.found_split(mark)
+
+    def _note_correction(self) -> None:
+        if self.options.split == TRAIN:
+            self.found.account.corrected(TRAINED_ON_ALL)
+
+    def _warn_of_training_data(self, folder: DataPath, marks: dict[str, str]) -> None:
+        if self.options.split != TRAIN and set(marks.values()) == {TRAIN}:
+            name = folder / next(iter(marks))
+            notice(f"{self.options.split}= finds only training data ({name}), and uses that.")
 
 
-def _of_split(names: list[str], options: ReadOptions) -> list[str]:
-    """Where names tell splits apart, only those of the split that is being read."""
-    marks = {name: _split_of(name) for name in names}
-    if options.split != "train" and set(marks.values()) == {"train"}:
-        log.warning(f"{options.split}= finds only training data ({names[0]}), and uses that.")
-    if len(set(marks.values())) < 2:
-        return names
-    preferences: dict[str, list[tuple[str | None, ...]]] = {
-        "train": [("train", None)],
-        "val": [("val",), ("test",)],
-        "test": [("test",)],
-    }
-    for wanted in preferences.get(options.split, ()):
-        if chosen := [name for name, mark in marks.items() if mark in wanted]:
-            if options.split == "train" and "train" not in marks.values():
-                others = ", ".join([name for name in names if marks[name]][:5])
-                log.warning(f"Left out as held-out splits: {others}. To train on them, list them.")
-            return chosen
-    raise DataError(f"None of {', '.join(names[:5])} is a {options.split} split. Name the file.")
+def _is_data(name: str) -> bool:
+    """Whether it shows that its folder holds records."""
+    return is_image(name) or is_shard(name) or name.endswith((".jsonl", *_METADATA))
 
 
-def _split_of(name: str) -> str | None:
-    match = _SPLIT.search(name.lower())
-    return match and {"eval": "val", "dev": "val"}.get(match[1], match[1])
+def _ending(names: Iterable[str], *suffixes: str) -> list[str]:
+    return [name for name in names if name.lower().endswith(suffixes)]
 
 
-def _holds_images(folder: DataPath) -> bool:
-    return folder.is_folder() and any(name.lower().endswith(SUFFIXES) for name in folder.walk())
+def _top_folders(names: Iterable[str]) -> set[str]:
+    return {name.partition("/")[0] for name in names if "/" in name}
+
+
+def _metadata(names: list[str]) -> list[str]:
+    """One for each folder that has any."""
+    best: dict[str, str] = {}
+    for kind in _METADATA:
+        best = {dirname(name): name for name in names if basename(name) == kind} | best
+    return [best[folder] for folder in sorted(best)]
+
+
+def _parquet_files(names: list[str], files: list[str]) -> list[str]:
+    """Without those that img2dataset leaves beside each folder of images, which hold none."""
+    if not (found := _ending(names, ".parquet")):
+        return []
+    folders = {dirname(name) for name in files if suffix_of(name) != ".parquet"}
+    with_logs = any(is_harmless(name) and stem_of(name) in folders for name in found)
+    return [name for name in found if not (with_logs and is_harmless(name))]
+
+
+def _arrow_files(names: list[str]) -> list[str]:
+    return [name for name in _ending(names, ".arrow") if not is_harmless(name)]

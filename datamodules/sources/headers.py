@@ -7,34 +7,18 @@ from typing import IO
 
 from PIL import ExifTags, Image
 
-from datamodules.errors import BadRecord, gist
+from datamodules.errors import BadRecord, DataError, gist
 from datamodules.io.failures import StorageError
 from datamodules.io.limits import Limits
+from datamodules.sources.formats import NAMES, open_as_its_format
 from datamodules.sources.records import UNKNOWN
 
-# Pillow knows more, but some of its readers hand the file to other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
-SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".gif",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".avif",
-    ".ppm",
-)
 DAMAGE = (
     *(OSError, SyntaxError, ValueError, EOFError, IndexError, KeyError, TypeError, RuntimeError),
     *(struct.error, zlib.error, Image.DecompressionBombError),
 )  # what Pillow's readers raise on bad bytes
 
 Picture = bytes | Image.Image
-
-Image.init()
 
 
 def open_image(data: Picture | IO[bytes], limits: Limits) -> Image.Image:
@@ -45,11 +29,8 @@ def open_image(data: Picture | IO[bytes], limits: Limits) -> Image.Image:
         if (size := file.seek(0, io.SEEK_END)) > limits.image_bytes:  # WebP's reader takes it all
             raise limits.too_large(size, "image_bytes")
         file.seek(0)
-        image = _open(file)
-    if image.width * image.height > limits.pixels:
-        raise BadRecord(
-            f"{image.width}x{image.height} pixels is {limits.exceeded('pixels')}", "too large"
-        )
+        image = _open(file, limits)
+    limits.check_pixels(*image.size)
     if not image.width or not image.height:
         raise damaged("it has no pixels")
     return image
@@ -86,19 +67,15 @@ def size_if_readable(picture: Picture | IO[bytes], limits: Limits) -> tuple[int,
         return UNKNOWN
 
 
-def _open(file: IO[bytes]) -> Image.Image:
-    # Not Image.open: its own size limit is process-wide, and would override `limits`.
-    start = file.read(16)
-    for name in _FORMATS:
-        reader, accepts = Image.OPEN.get(name, (None, None))
-        if reader and accepts and accepts(start) is True:
-            file.seek(0)
-            try:
-                return reader(file, "")
-            except StorageError:
-                raise
-            except DAMAGE as error:
-                raise damaged(gist(error)) from error
-    if start.lstrip().startswith(b"<"):
+def _open(file: IO[bytes], limits: Limits) -> Image.Image:
+    try:
+        image = open_as_its_format(file, limits)
+    except DataError:
+        raise
+    except DAMAGE as error:
+        raise damaged(gist(error)) from error
+    if image is not None:
+        return image
+    if (start := file.read(16)).lstrip().startswith(b"<"):
         raise damaged("it is a web page, probably from a failed download")
-    raise damaged(f"it is not one of {', '.join(_FORMATS)}" if start else "the file is empty")
+    raise damaged(f"it is not one of {NAMES}" if start else "the file is empty")

@@ -12,6 +12,7 @@ from datamodules.errors import DataError
 from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath
 from datamodules.io.witnesses import Witnesses, sampled
+from datamodules.sources.account import Account
 from datamodules.sources.containers import Outdated
 from datamodules.sources.fields import DECODED, SINGLE, Fields, ImageField
 from datamodules.sources.filters import Condition
@@ -24,8 +25,8 @@ SIDES = ("height", "width")  # in filters, these are the image's own
 
 
 class ImageSource(TableSource):
-    def __init__(self, indexes: Sequence[IndexedFile]) -> None:
-        super().__init__(indexes)
+    def __init__(self, indexes: Sequence[IndexedFile], found: Account | None = None) -> None:
+        super().__init__(indexes, found)
         first = indexes[0]
         for indexed in indexes:
             if _fields(indexed) != _fields(first):
@@ -41,13 +42,13 @@ class ImageSource(TableSource):
         return {name: value for name, value in vars(self).items() if name != "_sizes"}
 
     @property
-    def left_out(self) -> Counter[str]:
+    def account(self) -> Account:
+        account = super().account
+        self._count_in(account, "whose image is absent", self._absent())
         files = Counter(ranking for indexed in self.indexes for ranking in indexed.info.rankings)
-        own = {
-            "whose image is absent": int(np.count_nonzero(self._absent())),
-            "rankings in part, as pairs do not span files": sum(n > 1 for n in files.values()),
-        }
-        return Counter(own) + super().left_out
+        cut = sum(count > 1 for count in files.values())
+        account.leave_out("rankings in part, as pairs do not span files", count=cut)
+        return account
 
     def picture(self, index: int, slot: int) -> Picture:
         while True:

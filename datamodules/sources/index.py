@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError
+from datamodules.sources.account import Account
 from datamodules.sources.records import WEIGHTS, IndexRow, ReadContext, to_columns
 
 IndexRows = Iterable[IndexRow | pa.RecordBatch]  # a reader may give whole columns where it can
@@ -25,10 +26,7 @@ def write_index(records: IndexRows, context: ReadContext, sink: IO[bytes]) -> st
         digest.update(batch, len(context.info.images))
         writer.write_batch(batch)
     if writer is None:
-        reasons = "".join(f" ({n} {why})" for why, n in context.info.left_out.items())
-        raise NoRecords(
-            f"{context.name} holds no records{reasons}. Check that it is the right file."
-        )
+        raise NoRecords(context.name, context.info.account)
     writer.close()
     pa.default_memory_pool().release_unused()
     return digest.hexdigest()
@@ -36,6 +34,17 @@ def write_index(records: IndexRows, context: ReadContext, sink: IO[bytes]) -> st
 
 class NoRecords(DataError):
     """A file is sound but empty, which is no fault in one shard among many."""
+
+    def __init__(self, name: str, account: Account | None = None) -> None:
+        super().__init__(name, account)
+        self.name, self.account = name, account or Account()
+
+    def __str__(self) -> str:
+        left_out = self.account.left_out
+        reasons = "".join(f" ({own.count} {why})" for why, own in left_out.items())
+        remedies = " ".join(own.remedy for own in left_out.values() if own.remedy)
+        remedies = remedies or "Check that it is the right file, and not empty."
+        return f"{self.name} holds no records{reasons}. {remedies}"
 
 
 def _batches(records: IndexRows, context: ReadContext) -> Iterator[pa.RecordBatch]:

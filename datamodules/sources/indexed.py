@@ -1,10 +1,10 @@
 """One manifest, shard, folder or data set: its index, and the way to its images."""
 
 import json
-from collections import Counter
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass, field
+import posixpath
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from datamodules.io.failures import MissingFile, UnusableFile, as_bad_record
 from datamodules.io.limits import Limits
 from datamodules.io.storage import DataPath, TooLarge
 from datamodules.io.witnesses import Witnesses
+from datamodules.sources.account import Account
 from datamodules.sources.containers import Container, FileContainer
 from datamodules.sources.embedded import IMAGES, INDEX, EmbeddedImages
 from datamodules.sources.fields import REFERENCE
@@ -36,6 +37,7 @@ class IndexedFile:
     root: DataPath = field(default=DataPath(""))  # of relative paths
     container: Container | None = field(default=None, repr=False)  # of refs with an offset
     index_again: Callable[[], "IndexedFile"] | None = field(default=None, repr=False)
+    other_rows: np.ndarray | None = field(default=None, repr=False)  # True if of another split
 
     @classmethod
     def cached(
@@ -53,11 +55,11 @@ class IndexedFile:
             context = ReadContext(name, options, embedded.keep)
             with closing(embedded), (entry / INDEX).open("wb") as index:
                 digest = write_index(read(context), context, index)
-            (entry / "info.json").write_text(json.dumps({**vars(context.info), "digest": digest}))
+            (entry / "info.json").write_text(json.dumps({**asdict(context.info), "digest": digest}))
 
         entry = cached("index", source, state, options, build)
         info = json.loads((entry / "info.json").read_text())
-        digest, info["left_out"] = info.pop("digest"), Counter(info["left_out"])
+        digest, info["account"] = info.pop("digest"), Account.from_json(info["account"])
         images, index = (DataPath.of(entry / file, options.storage) for file in (IMAGES, INDEX))
         copy = FileContainer(images, index, index.version())
         return cls(name, entry / INDEX, IndexInfo(**info), digest, options.limits, container=copy)
@@ -84,7 +86,7 @@ class IndexedFile:
                 "the captions that were read. Put the earlier file back and resume, or resume with "
                 'on_data_change="restart".'
             )
-        indexed.root = self.root
+        indexed.root, indexed.other_rows = self.root, self.other_rows
         return indexed
 
     def __getstate__(self) -> dict[str, object]:
@@ -107,6 +109,13 @@ class IndexedFile:
         folder = pc.if_else(pc.starts_with(paths, "/"), "", str(self.root).rstrip("/") + "/")
         start = pc.if_else(pc.less(self.table[f"offset{slot}"], 0), folder, f"{self.name}#")
         return pc.binary_join_element_wise(start, paths, "")
+
+    def image_files(self) -> Iterator[str]:
+        """The full names of all loose images that it lists."""
+        for slot in range(len(self.info.images) + len(self.info.extra_images)):
+            if pc.min(self.table[f"offset{slot}"]).as_py() < 0:
+                names = self.file_names(slot).to_pylist()
+                yield from (posixpath.normpath(name) if "./" in name else name for name in names)
 
     def fetch(self, ref: ImageRef, witnesses: Witnesses) -> Picture:
         """Raises BadRecord, or Outdated if this index should be `renewed`."""
@@ -138,6 +147,8 @@ class IndexedFile:
                 self._check_extra_images(rows)
                 return
         remedy = "Set image_root to the folder that its paths start from."
+        if found := self._likely_root(base, first.path):
+            remedy = f'If its paths start there, pass image_root="{found}".'
         if "://" in first.path:
             remedy = "It lists URLs: download them first, with img2dataset for example."
         elif Path(self.name).name == "train_anno.jsonl":
@@ -146,6 +157,15 @@ class IndexedFile:
             f"{self.name}: none of its images was found. The first should be "
             f"{roots[0] / first.path}. {remedy}"
         )
+
+    def _likely_root(self, base: DataPath, path: str) -> DataPath | None:
+        """A folder near the manifest in which this path leads to a file."""
+        for near in (base, base.parent):
+            with suppress(UnusableFile):
+                for root in (near, *(near / name for name in near.listing().folders[:100])):
+                    if (root / path).is_file():
+                        return root
+        return None
 
     def _check_extra_images(self, rows: list[int]) -> None:
         for slot, name in enumerate(self.info.extra_images, len(self.info.images)):

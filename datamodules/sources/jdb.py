@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,11 +15,12 @@ from datamodules.io.limits import Limits
 from datamodules.io.npy import read_npy
 from datamodules.io.storage import DataPath
 from datamodules.io.witnesses import Witnesses, sampled
-from datamodules.sources.discover import index_file
+from datamodules.sources.account import EXAMPLES, Account
 from datamodules.sources.features import FeatureSource, as_moments, as_text, pick
 from datamodules.sources.fields import Text
 from datamodules.sources.images import ImageSource
 from datamodules.sources.indexed import folders_of
+from datamodules.sources.indexing import index_file
 from datamodules.sources.records import ReadOptions
 
 # Where an image's features are: nowhere, under its own sub-folder, or directly in the folder.
@@ -77,8 +77,11 @@ class JDBSource(FeatureSource):
         return len(self._manifest)
 
     @property
-    def left_out(self) -> Counter[str]:
-        return Counter({"without features": int(np.count_nonzero(~self.usable()))})
+    def account(self) -> Account:
+        account, lacking = Account(), np.flatnonzero(~self.usable()).tolist()
+        examples = (self._feature_file(index).name for index in lacking[:EXAMPLES])
+        account.leave_out("without features", *examples, count=len(lacking))
+        return account
 
     def usable(self) -> np.ndarray:
         return self._places != _ABSENT  # the extraction script skips images that it cannot read

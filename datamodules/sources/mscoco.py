@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +12,10 @@ from datamodules.io.limits import Limits
 from datamodules.io.npy import read_npy
 from datamodules.io.storage import DataPath
 from datamodules.io.witnesses import Witnesses, sampled
+from datamodules.sources.account import EXAMPLES, Account
 from datamodules.sources.features import FeatureSource, as_moments, as_text
 from datamodules.sources.fields import Text
+from datamodules.sources.file_kinds import is_harmless
 
 _NAME = re.compile(r"(0|[1-9][0-9]{0,17})(?:_(0|[1-9][0-9]{0,8}))?\.npy")
 
@@ -24,7 +25,8 @@ class MSCOCOSource(FeatureSource):
 
     def __init__(self, folder: DataPath, limits: Limits) -> None:
         self.folder, self.name, self.limits = folder, str(folder), limits
-        matches = filter(None, map(_NAME.fullmatch, folder.listing().files))
+        names = folder.listing().files
+        matches = filter(None, map(_NAME.fullmatch, names))
         files = np.array(sorted((int(m[1]), int(m[2] or -1)) for m in matches)).reshape(-1, 2)
         images, captions = files[files[:, 1] < 0, 0], files[files[:, 1] >= 0]
         self._ids = np.intersect1d(images, captions[:, 0])
@@ -33,12 +35,14 @@ class MSCOCOSource(FeatureSource):
                 f"{folder} holds no features: it should have 0.npy with 0_0.npy, 0_1.npy and so "
                 "on. Check the path."
             )
-        self._left_out = Counter(
-            {
-                "without a caption": len(images) - len(self._ids),
-                "without an image": len(np.setdiff1d(captions[:, 0], images)),
-            }
-        )
+        self._account = Account()
+        for reason, ids in (("without a caption", images), ("without an image", captions[:, 0])):
+            lacking = np.setdiff1d(ids, self._ids)
+            examples = (f"{number}.npy" for number in lacking[:EXAMPLES])
+            self._account.leave_out(reason, *examples, count=len(lacking))
+        for name in names:
+            if not _NAME.fullmatch(name) and not is_harmless(name):
+                self._account.leave_out("files of other names", name)
         captions = captions[np.isin(captions[:, 0], self._ids)]
         self._captions = captions[:, 1]
         self._starts = np.append(np.searchsorted(captions[:, 0], self._ids), len(captions))
@@ -53,8 +57,8 @@ class MSCOCOSource(FeatureSource):
         return len(self._ids)
 
     @property
-    def left_out(self) -> Counter[str]:
-        return self._left_out
+    def account(self) -> Account:
+        return self._account
 
     def usable(self) -> np.ndarray:
         return np.ones(len(self), bool)

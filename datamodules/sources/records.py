@@ -1,16 +1,17 @@
 """What a layout's reader is given, and the records that it gives back."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from datamodules.errors import DataError
 from datamodules.io.limits import Limits
-from datamodules.io.storage import Storage
+from datamodules.io.storage import DataPath, Storage
+from datamodules.sources.account import Account
 from datamodules.sources.fields import REFERENCE, SINGLE
+from datamodules.sources.formats import undecodable_suffixes
 from datamodules.sources.wanted import Wanted
 
 UNKNOWN = (0, 0)
@@ -43,6 +44,18 @@ class IndexRow(NamedTuple):
     weights: list[float] | None = None  # of the captions
 
 
+class Folder(NamedTuple):
+    """A folder of images, as far as it is of one split."""
+
+    root: DataPath
+    files: list[str]  # relative to it. Some that could hold captions may lie above it.
+    skipped: frozenset[str] = frozenset()  # its folders that are of other splits
+    keyed: str = ""  # a JSON file of captions that the user has named
+
+    def path(self, name: str) -> DataPath:
+        return (self.root / name).normalized() if name.startswith("../") else self.root / name
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     """The user's settings that bear on reading."""
@@ -53,6 +66,9 @@ class ReadOptions:
     limits: Limits = field(default_factory=Limits)
     wanted: Wanted = field(default_factory=Wanted)
     prompts_only: bool = False
+    layout: str | None = None
+    caption_lines: str = "whole"
+    undecodable: tuple[str, ...] = field(default_factory=undecodable_suffixes)
     storage: Storage = field(default=Storage(), repr=False)  # the cache knows the rest by repr()
 
 
@@ -71,8 +87,9 @@ class IndexInfo:
     classes: list[str] = field(default_factory=list)  # what labels count
     rankings: list[int] = field(default_factory=list)  # hashes of those with a row for each image
     may_vary: bool = False  # it is an object, whose code may give other captions each time
-    repeats: int = 0  # records that are copies of another
-    left_out: Counter[str] = field(default_factory=Counter)
+    is_read_in_place: bool = False  # offsets are into the file itself, not into the cache's copy
+    split_column: str = ""  # that says which split each row is of
+    account: Account = field(default_factory=Account)
 
 
 @dataclass
@@ -98,6 +115,16 @@ class ReadContext:
     @property
     def limits(self) -> Limits:
         return self.options.limits
+
+    def leave_out(self, reason: str, number: int) -> None:
+        example = f"{self.info.unit or 'record'} {number} of {self.name.rpartition('/')[2]}"
+        self.info.account.leave_out(reason, example)
+
+    def keep_split_column(self, column: str) -> None:
+        """It goes into the index like a column that the user wants. Call it before any record."""
+        wanted, self.info.split_column = self.options.wanted, column
+        wanted = replace(wanted, columns=(*wanted.columns, column))
+        self.options = replace(self.options, wanted=wanted)
 
     def declare_images(self, number: int, *names: str) -> None:
         """Says which images a record has. All must have the same."""

@@ -1,11 +1,11 @@
 """What every source offers."""
 
-from collections import Counter
 from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 
+from datamodules.sources.account import Account
 from datamodules.sources.fields import Fields
 
 
@@ -20,8 +20,8 @@ class Source(Protocol):
     def __len__(self) -> int: ...
 
     @property
-    def left_out(self) -> Counter[str]:
-        """How many rows of the user's data are not used, by reason."""
+    def account(self) -> Account:
+        """What of the user's data is not used, and why."""
 
     def usable(self) -> np.ndarray:
         """For each record, False if it is known to be absent, or a filter leaves it out."""

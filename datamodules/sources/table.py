@@ -2,7 +2,6 @@
 
 import hashlib
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -13,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError, gist
+from datamodules.sources.account import EXAMPLES, Account
 from datamodules.sources.columns import as_type, column_field, value_of, with_nulls
 from datamodules.sources.fields import ColumnField, Fields
 from datamodules.sources.filters import Condition, Filters, kind_of, passing
@@ -23,7 +23,9 @@ from datamodules.sources.records import CELLS, WEIGHTS
 class TableSource:
     """By itself, a source of prompts."""
 
-    def __init__(self, indexes: Sequence[IndexedFile]) -> None:
+    def __init__(self, indexes: Sequence[IndexedFile], found: Account | None = None) -> None:
+        """`found` is the account of the search for these files."""
+        self._found = found or Account()
         self.indexes, self.limits, self.fields = list(indexes), indexes[0].limits, Fields(())
         self.name = indexes[0].name + (f" and {len(indexes) - 1} more" if indexes[1:] else "")
         self.layout = ", ".join(dict.fromkeys(indexed.info.layout for indexed in indexes))
@@ -36,12 +38,20 @@ class TableSource:
         return self._starts[-1]
 
     @property
-    def left_out(self) -> Counter[str]:
-        filtered = 0 if self._filtered is None else int(np.count_nonzero(self._filtered))
-        return sum((own.info.left_out for own in self.indexes), Counter({"by filters": filtered}))
+    def account(self) -> Account:
+        account = Account()
+        for own in (*(indexed.info.account for indexed in self.indexes), self._found):
+            account.add(own)
+        if self._filtered is not None:
+            self._count_in(account, "by filters", self._filtered)
+        return account
 
     def usable(self) -> np.ndarray:
-        return np.ones(len(self), bool) if self._filtered is None else ~self._filtered
+        usable = np.ones(len(self), bool) if self._filtered is None else ~self._filtered
+        for start, indexed in zip(self._starts, self.indexes, strict=False):
+            if indexed.other_rows is not None:
+                usable[start : start + len(indexed)] &= ~indexed.other_rows
+        return usable
 
     def captions(self, index: int) -> list[str]:
         indexed, row = self._locate(index)
@@ -93,6 +103,11 @@ class TableSource:
                         f"without one: {len(lacking):,}). Fill it in, or leave those out with a "
                         "filter on that column, which no empty cell passes."
                     )
+
+    def _count_in(self, account: Account, reason: str, is_left_out: np.ndarray) -> None:
+        records = np.flatnonzero(is_left_out)
+        examples = (self.describe(index).rpartition("/")[2] for index in records[:EXAMPLES])
+        account.leave_out(reason, *examples, count=len(records))
 
     def _cells(self, field: ColumnField) -> pa.ChunkedArray:
         return joined(

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -15,6 +14,7 @@ import pyarrow.parquet as pq
 from datamodules.errors import DataError
 from datamodules.io.storage import DataPath
 from datamodules.plan.buckets import Buckets
+from datamodules.sources.account import Account
 from datamodules.sources.fields import (
     IMAGE_ARRAYS,
     PIXELS,
@@ -110,7 +110,7 @@ class StoredSplit:
     layout = "packed store"
 
     def __init__(self, store: Store, split: str) -> None:
-        self.store, self.name, self.left_out = store, f"{store.root} ({split})", Counter[str]()
+        self.store, self.name, self.account = store, f"{store.root} ({split})", Account()
         entry = store.info.splits[split]
         self.digest, self.fixed_caption = entry["digest"], entry["fixed_caption"]
         self._file, self._length = entry["index"], entry["records"]

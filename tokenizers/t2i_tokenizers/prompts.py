@@ -81,7 +81,11 @@ class PromptTokenizer:
 
     def overflow(self, prompts: Sequence[str]) -> list[int]:
         """How many tokens each prompt loses to `max_length`."""
-        return [max(0, len(body) - self._room) for body in self._bodies(prompts)]
+        return [max(0, length - self.max_length) for length in self.lengths(prompts)]
+
+    def lengths(self, prompts: Sequence[str]) -> list[int]:
+        """How many tokens each prompt has before it is cut, with the special ones."""
+        return [len(body) + self.max_length - self._room for body in self._bodies(prompts)]
 
     def _bodies(self, prompts: Sequence[str]) -> list[list[int]]:
         pieces = [list(_spell(prompt)) if self.spell_quotes else [prompt] for prompt in prompts]

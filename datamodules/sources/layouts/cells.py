@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from datamodules.errors import DataError
+from datamodules.io.text import JSONNumber
 from datamodules.sources.layouts.columns import listed, plain
 from datamodules.sources.records import UNKNOWN, ImageRef, IndexRow, ReadContext
 from datamodules.sources.wanted import ExtraImage
@@ -91,7 +92,12 @@ class Cells:
         values = value if isinstance(value, list | tuple) else [value]
         if not all(isinstance(each, str | int | float | None) for each in values):
             raise self._wrong("prompt", value, "text, or a list of texts")
-        return [str(each) for each in values if each is not None] or [""]
+        account = self.context.info.account
+        if any(each != each for each in values):  # NaN, which is how pandas holds a null
+            account.corrected('it took NaN for the caption "nan"')
+        if any(isinstance(each, JSONNumber) and each == "NaN" for each in values):
+            account.note('A bare NaN is read as the caption "NaN". If it means none, write null.')
+        return [str(each) for each in values if each is not None and each == each] or [""]
 
     def _image(self, column: str, value: Any, item: int | None = None) -> ImageRef:
         if isinstance(value, Mapping):  # Hugging Face's Image struct

@@ -4,7 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from PIL import Image
+
 from datamodules.errors import DataError, nearest, require
+from datamodules.sources.file_kinds import is_image
 from datamodules.sources.records import NoPairs, ReadOptions
 
 # Each field, under the name that messages use, and the other names that it goes by.
@@ -59,7 +62,15 @@ def mentions_images(text: str, options: ReadOptions) -> bool:
     """Whether a file that starts with `text` looks like a manifest."""
     own = [plain(options.columns[field]) for field in _IMAGE_FIELDS if field in options.columns]
     keys = re.findall(r'"([^"\n]{1,40})"\s*:', text) + re.split(r"[,;\t|\r\n]", text[:2000])
+    if {"source", "target"} <= set(map(plain, keys)):  # as in ControlNet's prompt.json
+        own += ["target"] * any(map(is_image, re.split(r'[",;\t|\r\n]', text[:2000])))
     return any(_field_of(key) in _IMAGE_FIELDS or plain(key) in own for key in keys)
+
+
+def holds_image(cell: object) -> bool:
+    if isinstance(cell, Mapping):
+        return {"bytes", "path"} <= cell.keys()
+    return is_image(cell.strip()) if isinstance(cell, str) else isinstance(cell, Image.Image)
 
 
 def choose_shape(row: Mapping[str, Any], options: ReadOptions) -> str:
@@ -94,6 +105,8 @@ def match_columns(row: Mapping[str, Any], shape: str, chosen: Mapping[str, str])
             found = _best([name for name in row if _field_of(name) == field], field, row)
             if shape == "images with text":  # outside pairs, a mere "ref" could be anything
                 found = [name for name in found if plain(name) != "ref"]
+        if not found and field == "img_path" and field not in chosen:  # as in ControlNet's
+            found = [name for name in row if plain(name) == "target" and holds_image(row[name])]
         if not found and field == "prompt" and field not in chosen:
             found = _only_other_text(row, matched)
         if len(found) > 1:
@@ -104,13 +117,23 @@ def match_columns(row: Mapping[str, Any], shape: str, chosen: Mapping[str, str])
         if found:
             matched[field] = found[0]
         elif field in needed or field in chosen:
-            name = chosen.get(field, field)
-            close = nearest(name, (str(other) for other in row if _field_of(other) is None))
-            raise DataError(
-                f'no "{name}" (found {listed([close] if close else row)}). Rename the column, or '
-                f'pass columns={{"{field}": "{close or "NAME"}"}}.'
-            )
+            raise _no_column(row, field, chosen.get(field, field), matched)
     return matched
+
+
+def _no_column(row: Mapping[str, Any], field: str, name: str, matched: dict[str, str]) -> DataError:
+    """Its advice names the likeliest column, by its spelling or else by what it holds."""
+    free = {str(own): cell for own, cell in row.items() if own not in matched.values()}
+    close = nearest(name, (other for other in free if _field_of(other) is None))
+    likely = [own for own, cell in free.items() if holds_image(cell) or isinstance(cell, bytes)]
+    if field == "prompt":
+        texts = {own: cell for own, cell in free.items() if type(cell) is str and own not in likely}
+        likely = sorted(texts, key=lambda own: -texts[own].count(" "))
+    remedy = f'Rename the column, or pass columns={{"{field}": "{close or [*likely, "NAME"][0]}"}}.'
+    if field == "prompt" and not close and "img_path" in matched:
+        otherwise = 'To train with no captions, pass layout="uncaptioned".'
+        remedy = f"{remedy} {otherwise}" if free else f"Add a column of captions. {otherwise}"
+    return DataError(f'no "{name}" (found {listed([close] if close else row)}). {remedy}')
 
 
 def _field_of(name: str) -> str | None:

@@ -1,6 +1,7 @@
 """A `datasets.Dataset`, or any map-style data set of dicts. Its images stay where they are."""
 
 import io
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,8 +14,10 @@ from PIL import Image
 from tqdm import tqdm
 
 from datamodules.errors import BadRecord, DataError, gist
+from datamodules.io.archives import read_member
 from datamodules.io.failures import UnusableFile, failure, while_away
 from datamodules.io.notices import warn
+from datamodules.io.storage import DataPath, Storage
 from datamodules.sources.fields import SINGLE
 from datamodules.sources.headers import Picture, size_if_readable
 from datamodules.sources.index import IndexRows, write_index
@@ -29,6 +32,7 @@ FROZEN_CAPTIONS = (
     "and vary them with prompt_transform."
 )
 _ROWS_READ_TWICE = 32
+_IN_ZIP = re.compile(r"zip://(.+?)::(?:file://)?(.+)", re.DOTALL)
 
 
 class MapStyle(Protocol):
@@ -49,7 +53,7 @@ def open_dataset(dataset: Any, options: ReadOptions) -> IndexedFile:
             "with bucket_stream."
         )
     dataset = _undecoded(dataset)
-    cells = _Cells(dataset, name, options.storage.retry_seconds)
+    cells = _Cells(dataset, name, options.storage, options.limits.image_bytes)
 
     def embed(value: Any, column: str, row: int) -> ImageRef:
         try:
@@ -66,8 +70,8 @@ def open_dataset(dataset: Any, options: ReadOptions) -> IndexedFile:
                 values = cells.row(row)
             except BadRecord:
                 reader.rows_read += 1
-                if options.pairs or options.prompts_only or options.wanted != Wanted():
-                    context.info.left_out["unreadable"] += 1
+                if options.pairs or options.prompts_only or context.options.wanted != Wanted():
+                    context.leave_out("unreadable", row)
                 else:  # it keeps its place, and loading reports it
                     lost = ImageRef(f"{row}/", row, 0)
                     others = (lost,) * len(context.info.extra_images)
@@ -129,12 +133,14 @@ def _from_pandas(cell: Any) -> Any:
 class _Cells:
     dataset: MapStyle
     name: str
-    retry_seconds: float
+    storage: Storage
+    most: int  # bytes in an image
     _witnesses: list[int] = field(default_factory=list)  # rows that could be read
 
     def row(self, number: int) -> Mapping[str, Any]:
+        seconds = self.storage.retry_seconds
         try:
-            values = while_away(lambda: self._get(number), self.retry_seconds, self._is_away)
+            values = while_away(lambda: self._unzipped(self._get(number)), seconds, self._is_away)
         except UnusableFile as error:
             raise BadRecord(f"cannot be read ({error.cause}). Mend that, or exclude it.") from error
         if len(self._witnesses) < 8 and number not in self._witnesses:
@@ -152,10 +158,20 @@ class _Cells:
                 f"Cannot read row {number} of {self.name}: {cause}.", cause
             ) from error
 
+    def _unzipped(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """`datasets` leaves the images of a zip file in it, and gives paths into it."""
+        found = {}
+        for column, cell in values.items() if isinstance(values, Mapping) else ():
+            is_path = isinstance(cell, Mapping) and cell.get("bytes") is None
+            if is_path and (match := _IN_ZIP.fullmatch(str(cell.get("path")))):
+                archive = DataPath.of(match[2], self.storage)
+                found[column] = {"bytes": read_member(archive, match[1], self.most), "path": None}
+        return {**values, **found} if found else values
+
     def _is_away(self) -> bool:
         for number in self._witnesses:
             with suppress(UnusableFile):
-                self._get(number)
+                self._unzipped(self._get(number))
                 return False
         return bool(self._witnesses)
 

@@ -1,19 +1,31 @@
 """CSV and TSV, as spreadsheets and scripts write them."""
 
 import csv
+import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from datamodules.errors import DataError
 from datamodules.io.storage import DataPath
 from datamodules.io.text import blocks, lines
+from datamodules.sources.file_kinds import is_image
+from datamodules.sources.formats import SUFFIXES
 from datamodules.sources.index import IndexRows, NoRecords
 from datamodules.sources.layouts.columns import is_known, plain
 from datamodules.sources.layouts.rows import RowReader
 from datamodules.sources.records import ReadContext
 
 _DELIMITERS = ",\t;|"
+_IMAGE = rf"[^\t,;|]*?(?:{'|'.join(map(re.escape, SUFFIXES))})(?:#\d+)?\"? *"  # Flickr's have #0
+_IMAGE_FIRST = re.compile(rf"{_IMAGE}([,\t;|])(.*)", re.IGNORECASE)
+_IMAGE_LAST = re.compile(rf"(.*)([,\t;|]){_IMAGE}", re.IGNORECASE)
+
+
+def lists_captioned_images(text: str) -> bool:
+    """Whether a file that starts so has images with words, and no header."""
+    found = _first_row_of_data(text.splitlines()[:50])
+    return found is not None and bool(re.search(r"[^\W\d_]", found[2])) and "://" not in found[2]
 
 
 def read(path: DataPath, context: ReadContext) -> IndexRows:
@@ -47,8 +59,11 @@ def _lines(path: DataPath, context: ReadContext) -> Iterator[str]:
 
 def _find_header(path: DataPath, context: ReadContext) -> tuple[int, dict[str, Any]]:
     """(lines above the header, dialect). The header is the early line with most known names."""
-    best = None
-    for above, line in enumerate(islice(_lines(path, context), 50)):
+    best, early = None, list(islice(_lines(path, context), 50))
+    if not context.options.prompts_only and (found := _first_row_of_data(early)):
+        context.info.account.corrected("it did not read a manifest with no header")
+        return found[0], {"delimiter": found[1], "skipinitialspace": True, "has_header": False}
+    for above, line in enumerate(early):
         for delimiter in _DELIMITERS if line.strip() else ():
             cells = line[:10_000].split(delimiter)
             known = len(
@@ -60,33 +75,77 @@ def _find_header(path: DataPath, context: ReadContext) -> tuple[int, dict[str, A
             if best is None or score > best[0]:
                 best = (score, above, {"delimiter": delimiter, "skipinitialspace": spaced})
     if best is None:
-        raise NoRecords(f"{path} is empty. Check that it is the right file.")
+        raise NoRecords(str(path))
     return best[1], best[2]
+
+
+def _first_row_of_data(early: list[str]) -> tuple[int, str, str] | None:
+    """(lines above it, the delimiter, what it has beside the image), if no header is above it."""
+    for above, line in enumerate(line.strip()[:2000] for line in early):
+        if line.startswith(("{", "[")):
+            return None
+        first, last = _IMAGE_FIRST.fullmatch(line), _IMAGE_LAST.fullmatch(line)
+        if found := (first and (first[1], first[2])) or (last and (last[2], last[1])):
+            has_header = any(found[0] in earlier for earlier in early[:above])
+            return None if has_header else (above, *found)
+    return None
+
+
+def _names_for(cells: list[str], line: int, context: ReadContext) -> list[str]:
+    """With no header, columns go by their numbers, except the image's and a lone caption's."""
+    names = [str(number) for number in range(1, len(cells) + 1)]
+    while not cells[len(names) - 1].strip() and len(names) > 2:
+        names.pop()
+    images = [at for at, cell in enumerate(cells) if is_image(_without_number(cell))]
+    if images and "img_path" not in context.options.columns:
+        names[images[0]] = "img_path"
+        if len(names) == 2 and "prompt" not in context.options.columns:
+            names[1 - images[0]] = "prompt"
+    options = context.options
+    needs_choice = not (options.wanted.prompts or options.layout or "prompt" in options.columns)
+    if len(names) > 2 and needs_choice:
+        others = (at for at in range(len(names)) if at not in images[:1])
+        longest = max(others, key=lambda at: len(cells[at].split()))
+        raise context.error(
+            line,
+            f"there is no header, and {len(names)} fields. Put double quotes round a caption with "
+            f'the separator in it, or number it, as in columns={{"prompt": "{longest + 1}"}}.',
+        )
+    return names
+
+
+def _without_number(path: str) -> str:
+    return re.sub(r"#\d+$", "", path.strip())
 
 
 def _rows(
     path: DataPath, context: ReadContext, start: int, dialect: dict[str, Any]
 ) -> Iterator[tuple[int, dict[str, str]]]:
+    has_header = (dialect := dict(dialect)).pop("has_header", True)
     reader = csv.reader(islice(_lines(path, context), start, None), strict=True, **dialect)
-    number = start + 1
+    number, above = start + 1, "header" if has_header else "first row"
     try:
-        header = next(reader)
+        first = next(reader)
+        header = first if has_header else _names_for(first, number, context)
         names = [name.strip() for name in header]
         while names and not names[-1]:
             names.pop()
         for name in names:
             if names.count(name) > 1 and is_known(name, context.options):
                 raise context.error(number, f'two columns are called "{name}". Rename one.')
-        number = start + reader.line_num + 1
-        for cells in reader:
+        number = start + reader.line_num + 1 if has_header else number
+        for cells in reader if has_header else chain([first], reader):
             if any(map(str.strip, cells)) and cells != header:
                 if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
                     raise context.error(
                         number,
-                        f"{len(cells)} fields, but the header has {len(names)}. Put double quotes "
+                        f"{len(cells)} fields, but the {above} has {len(names)}. Put double quotes "
                         f"round any text that holds {dialect['delimiter']!r} or a line break.",
                     )
-                yield number, dict(zip(names, cells, strict=False))
+                row = dict(zip(names, cells, strict=False))
+                if not has_header and "img_path" in row:
+                    row["img_path"] = _without_number(row["img_path"])
+                yield number, row
             number = start + reader.line_num + 1
     except csv.Error as error:
         message = f'not valid CSV ({error}). Close each quote, and double (") those inside text.'

@@ -7,7 +7,7 @@ type: see `sources/columns.py`.
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import date
 from decimal import Decimal
@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from datamodules.errors import DataError, nearest
-from datamodules.io.text import JSONNumber, parse_json
+from datamodules.io.text import JSONNumber
 from datamodules.sources.columns import BLANK, BLANKS, GUESSED
 from datamodules.sources.layouts.columns import listed, plain
 from datamodules.sources.records import IndexRow, ReadContext
-from datamodules.sources.wanted import SOURCE_FILE, SOURCE_ROW
+from datamodules.sources.wanted import SOURCE_FILE, SOURCE_ROW, Wanted
 
 ABSENT = object()
 # No leading zero, so that 007 is text. Longer whole numbers would not fit into 64 bits.
@@ -34,10 +34,14 @@ class Untyped(str):
 
 class ExtraReader:
     def __init__(self, context: ReadContext) -> None:
-        self._context, self._wanted = context, context.options.wanted
+        self._context = context
         self._unseen = set(self._wanted.text_columns) - {SOURCE_FILE, SOURCE_ROW}
         self._offered: dict[str, None] = {}
         self._fraction = re.compile(_FRACTION.replace("POINT", r"\."))
+
+    @property
+    def _wanted(self) -> Wanted:
+        return self._context.options.wanted
 
     def allow_decimal_commas(self) -> None:
         self._fraction = re.compile(_FRACTION.replace("POINT", "[.,]"))
@@ -127,20 +131,6 @@ def lookup(row: Any, column: str) -> Any:
         return row[alike[0]]
     outer, dot, inner = column.partition(".")
     return lookup(lookup(row, outer), inner) if dot else ABSENT
-
-
-def row_of_siblings(
-    context: ReadContext, name: str, read: Callable[[str], str | None], columns: Iterable[str]
-) -> dict[str, Any]:
-    """For an image with files beside it: its JSON's fields, and any other file by its extension."""
-    row: dict[str, Any] = {}
-    if (columns := list(columns)) and (text := read("json")) is not None:
-        content = parse_json(text, name, context.limits)
-        row = content if isinstance(content, dict) else {}
-    for column in columns:
-        if lookup(row, column) is ABSENT and (text := read(column)) is not None:
-            row[column] = Untyped(text.strip())
-    return row
 
 
 def _as_text(cell: Any) -> str:

@@ -11,6 +11,7 @@ from datamodules.io.text import parse_json, read_text
 from datamodules.sources.index import IndexRows
 from datamodules.sources.layouts.rows import RowReader
 from datamodules.sources.records import ReadContext
+from datamodules.sources.splits import leave_out_split
 from datamodules.sources.wanted import SOURCE_ROW
 
 Rows = Iterator[tuple[int, Any]]
@@ -36,7 +37,9 @@ def read(path: DataPath, context: ReadContext) -> IndexRows:
             return RowReader(context, "Karpathy split").read_all(_karpathy(document, context))
     if isinstance(document, dict):  # such as {"data": [...]}, or one record by itself
         lists = [v for v in document.values() if isinstance(v, list) and v and type(v[0]) is dict]
-        document = lists[0] if len(lists) == 1 else [document]
+        are_rows = len(document) > 0 and all(type(value) is dict for value in document.values())
+        rows = list(document.values()) if are_rows else [document]
+        document = lists[0] if len(lists) == 1 else rows
     if context.options.prompts_only:
         document = [{"prompt": row} if isinstance(row, str) else row for row in document]
     context.info.folders.append(path.stem)
@@ -61,7 +64,7 @@ def _coco(document: dict[str, Any], path: DataPath, context: ReadContext) -> Row
         if number in captions:
             yield number, {"image_id": number, SOURCE_ROW: row, **image, "prompt": captions[number]}
         else:
-            context.info.left_out["without a caption"] += 1
+            context.info.account.leave_out("without a caption", str(image.get("file_name")))
 
 
 def _karpathy(document: dict[str, Any], context: ReadContext) -> Rows:
@@ -75,6 +78,10 @@ def _karpathy(document: dict[str, Any], context: ReadContext) -> Rows:
                 row = {name: cell for name, cell in image.items() if name.endswith("id")}
                 row |= {"image_id": image.get("cocoid"), "split": image["split"]}
                 yield number, row | {SOURCE_ROW: number - 1, "img_path": path, "prompt": captions}
+            else:
+                other = "train" if image["split"] == "restval" else str(image["split"])
+                leave_out_split(context.info.account, other, str(image["filename"]))
+                context.info.account.found_split(other)
         except (KeyError, TypeError) as error:
             message = f'needs "split", "filename" and "sentences" with "raw" ({error!r}).'
             raise context.error(number, message) from error

@@ -47,7 +47,8 @@ def _read_at_once(first: int, block: bytes, reader: RowReader) -> pa.Table | Non
         return None
     columns = reader.columns(first, row)
     wanted = context.options.wanted
-    if reader.shape not in ("images with text", "pairs") or wanted.images or wanted.prompts:
+    is_plain = reader.shape in ("images with text", "pairs") and columns["prompt"] in row
+    if not is_plain or wanted.images:
         return None
     try:
         table = _parse(block, json.loads(line), wanted)

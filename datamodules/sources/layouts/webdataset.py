@@ -4,16 +4,18 @@ import tarfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from posixpath import normpath
-from typing import IO, Any
+from posixpath import basename, normpath
+from typing import IO
 
 from datamodules.errors import DataError, gist
 from datamodules.io.storage import DataPath
-from datamodules.io.text import decode, parse_json
-from datamodules.sources.headers import SUFFIXES, size_if_readable
+from datamodules.io.text import decode
+from datamodules.sources.file_kinds import is_harmless, is_image, note_new_suffix, stem_of
+from datamodules.sources.headers import size_if_readable
 from datamodules.sources.index import IndexRows
-from datamodules.sources.layouts.columns import listed, plain
-from datamodules.sources.layouts.extras import ExtraReader, row_of_siblings
+from datamodules.sources.layouts.columns import listed
+from datamodules.sources.layouts.extras import ExtraReader
+from datamodules.sources.layouts.siblings import Siblings, captions_in
 from datamodules.sources.records import ImageRef, IndexRow, ReadContext
 from datamodules.sources.wanted import SOURCE_FILE, ExtraImage
 
@@ -21,35 +23,66 @@ Sample = dict[str, tarfile.TarInfo]  # by extension
 
 
 def read(path: DataPath, context: ReadContext) -> IndexRows:
-    context.single_images("WebDataset")
-    context.info.unit = ""
+    context.single_images(
+        "WebDataset" + ", no captions" * (context.options.layout == "uncaptioned")
+    )
+    context.info.unit, context.info.is_read_in_place = "", True
     try:
         with path.open() as file, tarfile.open(fileobj=file, mode="r:") as shard:
-            samples, extras = list(_samples(shard)), ExtraReader(context)
-            members = {normpath(own.name): own for sample in samples for own in sample.values()}
-            for number, sample in enumerate(samples):
-                if record := _Sample(sample, shard, members, context).record(number, extras):
+            members, extras = _members(shard, context), ExtraReader(context)
+            by_name = {normpath(member.name): member for member in members}
+            for number, sample in enumerate(_samples(members, context)):
+                if record := _Sample(sample, shard, by_name, context).record(number, extras):
                     yield record
             extras.finish()
     except tarfile.TarError as error:
         raise DataError(f"{path}: damaged tar file ({gist(error)}). Copy it again.") from error
 
 
-def _samples(shard: tarfile.TarFile) -> Iterator[Sample]:
-    samples: dict[tuple[str, str], Sample] = defaultdict(dict)
+def _members(shard: tarfile.TarFile, context: ReadContext) -> list[tarfile.TarInfo]:
+    members = []
     for member in shard:
-        folder, _, name = member.name.rpartition("/")
-        key, _, extension = name.partition(".")
-        if member.isfile() and key:
-            if extension.lower() in samples[folder, key]:  # the key is in use again
-                yield samples.pop((folder, key))
-            samples[folder, key][extension.lower()] = member
+        if member.isfile() and not basename(member.name).startswith("."):
+            members.append(member)
+        elif member.islnk() or member.issym():
+            remedy = "Make the shard again, with tar --dereference --hard-dereference."
+            context.info.account.leave_out("links", _shown(member, context), remedy=remedy)
     # tarfile takes a cut between two members, or a broken header, for the end of the archive.
     assert shard.fileobj is not None
     shard.fileobj.seek(shard.offset)
     if shard.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError("it has no end marker")
+    return members
+
+
+def _samples(members: list[tarfile.TarInfo], context: ReadContext) -> Iterator[Sample]:
+    dotted = _keys_with_dots([member.name for member in members], context)
+    samples: dict[str, Sample] = defaultdict(dict)
+    for member in members:
+        key = member.name
+        while key not in dotted and "." in basename(key):
+            key = stem_of(key)
+        extension = member.name[len(key) + 1 :].lower()
+        if extension in samples[key]:  # the key is in use again
+            yield samples.pop(key)
+        samples[key][extension] = member
     yield from samples.values()
+
+
+def _keys_with_dots(names: list[str], context: ReadContext) -> set[str]:
+    """A key ends at its first dot, unless an image and its caption share more, as "v2.0" is."""
+    if any("." in column for column in context.options.columns.values()):
+        return set()
+    keys = {stem_of(name) for name in names if is_image(name) and "." in basename(stem_of(name))}
+    if context.options.layout != "uncaptioned" or context.options.wanted.images:
+        keys &= {stem_of(name) for name in names if not is_image(name)}
+    if keys:
+        context.info.account.corrected("it left out a shard's images that have dots in their names")
+    return keys
+
+
+def _shown(member: tarfile.TarInfo, context: ReadContext) -> str:
+    return f"{basename(context.name)}#{member.name}"
 
 
 @dataclass
@@ -62,25 +95,37 @@ class _Sample:
     context: ReadContext
 
     def record(self, number: int, extras: ExtraReader) -> IndexRow | None:
-        context, wanted = self.context, self.context.options.wanted
-        image, captions = self._image(), [""] if wanted.prompts else self._captions()
-        if not image or not captions or not all(isinstance(each, str) for each in captions):
-            context.info.left_out["without a caption" if image else "without an image"] += 1
+        context, wanted, account = (
+            self.context,
+            self.context.options.wanted,
+            self.context.info.account,
+        )
+        image, first = self._image(), next(iter(self.own.values()))
+        if not image:
+            if not is_harmless(first.name):
+                account.leave_out("without an image", _shown(first, context))
             return None
+        name = f"{context.name}#{self.own.get('json', image).name}"
+        siblings = Siblings(context, name, self._text)
+        if not (captions := self._captions(siblings)):
+            account.leave_out(
+                "without a caption", _shown(image, context), remedy=self._remedy(siblings)
+            )
+            return None
+        note_new_suffix(image.name, account)
         size = size_if_readable(self._content(image), context.limits)
         others = tuple(_ref(self._extra_image(extra, image)) for extra in wanted.images)
         record = IndexRow(number, (_ref(image)._replace(size=size),), captions, extra_images=others)
         if not wanted.text_columns:
             return record
-        name = f"{context.name}#{self.own.get('json', image).name}"
-        row = row_of_siblings(context, name, self._text, wanted.text_columns)
-        return extras.complete(record, {SOURCE_FILE: context.name} | row, name, number)
+        row = {SOURCE_FILE: context.name} | siblings.row(wanted.text_columns)
+        return extras.complete(record, row, name, number)
 
     def _image(self) -> tarfile.TarInfo | None:
         options = self.context.options
         if chosen := options.columns.get("img_path"):
             return self.own.get(chosen)
-        images = [own for ending, own in self.own.items() if f".{ending}".endswith(SUFFIXES)]
+        images = [own for ending, own in self.own.items() if is_image(f".{ending}")]
         extras = [self._find(extra, image) for extra in options.wanted.images for image in images]
         images = [image for image in images if image not in extras]
         if len(images) > 1:
@@ -91,19 +136,25 @@ class _Sample:
             )
         return next(iter(images), None)
 
-    def _captions(self) -> list[Any]:
-        chosen = self.context.options.columns.get("prompt")
-        for extension in [chosen] if chosen else ["txt", "caption"]:
-            if (text := self._text(extension)) is not None:
-                return [text.strip()]
-        if (text := self._text("json")) is None:
-            return []
-        name = f"{self.context.name}#{self.own['json'].name}"
-        meta = parse_json(text, name, self.context.limits)
-        values = {plain(key): value for key, value in meta.items()} if type(meta) is dict else {}
-        names = [plain(chosen)] if chosen else ["prompt", "caption", "text"]
-        caption = next((values[name] for name in names if name in values), None)
-        return caption if isinstance(caption, list) else [caption]
+    def _captions(self, siblings: Siblings) -> list[str]:
+        options = self.context.options
+        if options.wanted.prompts or options.layout == "uncaptioned":
+            return [""]
+        if options.columns.get("prompt"):
+            return siblings.chosen_captions()
+        after_image = (
+            own for own in self.own if is_image(stem_of(f".{own}")) and own.endswith(".txt")
+        )
+        return siblings.in_files(["txt", "caption", *after_image]) or captions_in(siblings.fields)
+
+    def _remedy(self, siblings: Siblings) -> str:
+        texts = {key: value for key, value in siblings.fields.items() if type(value) is str}
+        fields = sorted(texts, key=lambda key: -texts[key].count(" "))
+        files = [own for own in self.own if own != "json" and not is_image(f".{own}")]
+        remedy = 'To train with no captions, pass layout="uncaptioned".'
+        for name in [*fields, *files][:1]:
+            remedy = f'If "{name}" is the caption, pass columns={{"prompt": "{name}"}}. {remedy}'
+        return remedy
 
     def _find(self, extra: ExtraImage, image: tarfile.TarInfo) -> tarfile.TarInfo | None:
         """In a shard, an image's column is its extension, such as "mask.png"."""

@@ -1,0 +1,58 @@
+"""What became of the files and rows that are not records."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+EXAMPLES = 3  # that are kept for each reason
+
+
+@dataclass
+class LeftOut:
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
+    remedy: str = ""  # there is one where the user may not have meant it
+
+
+@dataclass
+class Account:
+    left_out: dict[str, LeftOut] = field(default_factory=dict)  # by reason
+    notes: list[str] = field(default_factory=list)  # what else the user should know
+    other_splits: list[str] = field(default_factory=list)  # that lie beside the one that was read
+    # What release 0.1.0 did instead, where that gave other records. Its checkpoints are told.
+    corrections: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Account":
+        left_out = {reason: LeftOut(**own) for reason, own in content["left_out"].items()}
+        return replace(cls(**content), left_out=left_out)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {reason: own.count for reason, own in self.left_out.items()}
+
+    def leave_out(self, reason: str, *examples: str, remedy: str = "", count: int = 1) -> None:
+        """The reason follows a number, as in "3 without a caption"."""
+        if count:
+            own = self.left_out.setdefault(reason, LeftOut(remedy=remedy))
+            own.count += count
+            own.examples += examples[: EXAMPLES - len(own.examples)]
+
+    def note(self, text: str) -> None:
+        _add(self.notes, text)
+
+    def found_split(self, name: str) -> None:
+        _add(self.other_splits, name)
+
+    def corrected(self, fault: str) -> None:
+        _add(self.corrections, fault)
+
+    def add(self, other: "Account") -> None:
+        for reason, own in other.left_out.items():
+            self.leave_out(reason, *own.examples, remedy=own.remedy, count=own.count)
+        _add(self.notes, *other.notes)
+        _add(self.other_splits, *other.other_splits)
+        _add(self.corrections, *other.corrections)
+
+
+def _add(texts: list[str], *more: str) -> None:
+    texts += [text for text in more if text not in texts]

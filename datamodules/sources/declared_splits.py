@@ -1,0 +1,61 @@
+"""Splits that a folder of Hugging Face's names itself, whatever its files are called."""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from posixpath import normpath
+from typing import Any
+
+import yaml
+
+from datamodules.errors import DataError
+from datamodules.io.limits import Limits
+from datamodules.io.storage import DataPath
+from datamodules.io.text import head, parse_json, read_text
+from datamodules.sources.splits import TRAIN, usual_name
+
+_FRONT_MATTER = re.compile(r"---\s*\n(.*?)\n---", re.DOTALL)
+
+
+def declared_splits(folder: DataPath, files: Collection[str], limits: Limits) -> dict[str, str]:
+    """The split of each file that a saved DatasetDict, or a data set card, gives one."""
+    if "dataset_dict.json" in files:
+        names = _listed_in(folder / "dataset_dict.json", "splits", limits)
+        tops = {name: name.partition("/")[0] for name in files}
+        return {name: usual_name(top) for name, top in tops.items() if top in names}
+    marks: dict[str, str] = {}
+    card = _FRONT_MATTER.match(head(folder / "README.md")) if "README.md" in files else None
+    if card:
+        # A README is free text, and need be no card.
+        with suppress(yaml.YAMLError, RecursionError, AttributeError, KeyError, TypeError):
+            for split, pattern in _patterns(yaml.safe_load(card[1])["configs"]):
+                own = filter(files.__contains__, folder.glob(normpath(pattern)))
+                marks = dict.fromkeys(own, usual_name(split)) | marks
+    return marks if set(marks.values()) != {TRAIN} else {}
+
+
+def saved_arrow_files(folder: DataPath, files: Collection[str], limits: Limits) -> list[str]:
+    """Those of a folder that `save_to_disk` wrote."""
+    if "state.json" not in files or not any(name.endswith(".arrow") for name in files):
+        return []
+    entries = _listed_in(folder / "state.json", "_data_files", limits)
+    names = [str(entry.get("filename")) for entry in entries if isinstance(entry, dict)]
+    for name in names:
+        if name not in files:
+            raise DataError(f"{folder} lacks {name}, which state.json lists. Copy it again.")
+    return names
+
+
+def _listed_in(path: DataPath, key: str, limits: Limits) -> list[Any]:
+    content = parse_json(read_text(path, limits), str(path), limits)
+    if not isinstance(content, dict) or not isinstance(content.get(key), list):
+        raise DataError(f'{path} has no list "{key}". Save the data set again.')
+    return content[key]
+
+
+def _patterns(configs: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    default = [own for own in configs if own.get("default") or own.get("config_name") == "default"]
+    for config in default or configs:
+        for entry in config["data_files"]:
+            paths = entry["path"] if isinstance(entry["path"], list) else [entry["path"]]
+            yield from ((str(entry["split"]), path) for path in paths if ".." not in path)

@@ -1,0 +1,146 @@
+"""Which split a file belongs to, by its name and those of its folders.
+
+The words are those of Hugging Face's `datasets`. It takes "test_tube" for a split wherever it
+stands, which for class folders and single images would lose most of the data, so here such a name
+needs more to back it.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from posixpath import basename, dirname
+
+from datamodules.errors import DataError
+from datamodules.sources.account import Account
+
+TRAIN, UNMARKED = "train", ""
+_SPLIT_OF = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("validation", "valid", "dev", "val"), "val"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+    **dict.fromkeys(("holdout", "heldout"), "holdout"),
+}
+HELD_OUT = set(_SPLIT_OF.values()) - {TRAIN}
+_KEYWORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLIT_OF)})(?![a-z])")
+_FILLERS = {"set", "data", "dataset", "split", "images", "image", "imgs", "img", "files", "my"}
+_SHARDED = re.compile(r"(.+)-\d{5}-of-\d{5}.*\..*")
+
+
+class NoTrainingSplit(DataError):
+    """All that a folder holds is held out."""
+
+    def __init__(self, message: str, found: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.found = sorted(found)
+
+
+def split_in(name: str) -> str:
+    """By the first word of a split that it holds."""
+    match = _KEYWORD.search(name.lower())
+    return _SPLIT_OF[match[1]] if match else UNMARKED
+
+
+def usual_name(split: str) -> str:
+    return _SPLIT_OF.get(split.lower(), split)
+
+
+def is_only_a_split(name: str) -> bool:
+    """As "val2014" and "test_set" are, and "test_tube" and kohya's "10_test" are not."""
+    return bool(split_in(name)) and not _other_words(name) and not re.match(r"\d+_", name)
+
+
+def splits_of_tables(names: Collection[str]) -> dict[str, str]:
+    """For manifests and shards. In data/NAME-00000-of-00001.parquet, a split has any name."""
+    sharded = {name: _SHARDED.fullmatch(basename(name)) for name in names}
+    own = {name: usual_name(match[1]) if match else UNMARKED for name, match in sharded.items()}
+    if TRAIN in own.values():
+        return own
+    return {name: split_in(basename(name)) for name in names}
+
+
+def splits_of_images(names: Collection[str]) -> dict[str, str]:
+    """As in train_0.png and test_0.png. Empty unless most of them are named so."""
+    marks = {name: split_in(basename(name)) for name in names}
+    found = [mark for mark in marks.values() if mark]
+    return marks if 2 * len(found) > len(names) and {TRAIN} < set(found) else {}
+
+
+def split_folders(
+    folders: Collection[str], *, may_be_classes: bool = False, classes: Collection[str] = ()
+) -> dict[str, str]:
+    """For each folder of data, the outermost one above it that is a split's, or "".
+
+    `classes` are known to be none.
+    """
+    ignored = set(classes)
+    while True:
+        tops = {folder: _outermost(folder, ignored) for folder in folders}
+        if not (unlikely := _unlikely_splits(tops, may_be_classes)):
+            return tops
+        ignored |= unlikely
+
+
+def chosen_splits(marks: Mapping[str, str], wanted: str, where: object) -> set[str]:
+    """Which of the marks to read. `marks` is by the name that would take that data by itself."""
+    found = set(marks.values())
+    if wanted in found:
+        return {wanted}
+    if wanted == TRAIN and found - HELD_OUT:
+        return found - HELD_OUT
+    if wanted == "val" and "test" in found:
+        return {"test"}
+    if wanted != TRAIN and len(found) == 1:
+        return found
+    first = next((name for name, mark in marks.items() if mark != TRAIN and name), "")
+    option = wanted if wanted in (TRAIN, "val", "test") else TRAIN
+    message = (
+        f"{where} has no {wanted} split (found {', '.join(sorted(filter(None, found)))}). Name "
+        f'the data that you mean, as in {option}="{where}/{first}".'
+    )
+    raise NoTrainingSplit(message, found) if wanted == TRAIN else DataError(message)
+
+
+def leave_out_split(account: Account, mark: str, *examples: str, count: int = 1) -> None:
+    if mark:
+        account.leave_out(f"of the {mark} split", *examples, count=count)
+    else:
+        remedy = "To read them too, name them in a list, or with a glob such as DIR/*/."
+        account.leave_out("outside the splits", *examples, remedy=remedy, count=count)
+
+
+def _other_words(name: str) -> tuple[str, ...]:
+    words = re.findall(r"[^\W\d_]+", _KEYWORD.sub(" ", name.lower()))
+    return tuple(word for word in words if word not in _FILLERS)
+
+
+def _outermost(folder: str, ignored: set[str]) -> str:
+    parts = folder.split("/")
+    for depth, part in enumerate(parts, 1):
+        named = {_SPLIT_OF[word] for word in _KEYWORD.findall(part.lower())}
+        if len(named) == 1 and (top := "/".join(parts[:depth])) not in ignored:
+            return top
+    return ""
+
+
+def _unlikely_splits(tops: Mapping[str, str], may_be_classes: bool) -> set[str]:
+    marks = {top: split_in(basename(top)) for top in tops.values() if top}
+    unmarked = [folder for folder, top in tops.items() if not top]
+    if not unmarked and len(set(marks.values())) > 1:
+        return set()
+    # Two names that differ only in the split, such as coco_train and coco_val, back each other.
+    twins: dict[tuple[str, ...], set[str]] = {}
+    for path in (*marks, *(folder.partition("/")[0] for folder in unmarked)):
+        key = (dirname(path), *_other_words(basename(path)))
+        twins.setdefault(key, set()).add(marks.get(path, UNMARKED))
+
+    def is_unlikely(top: str) -> bool:
+        name = basename(top)
+        if is_only_a_split(name):  # beside bus/ and car/, train/ is a class
+            is_like_the_others = may_be_classes and bool(unmarked) and top in tops
+            return is_like_the_others and set(marks.values()) == {TRAIN}
+        if re.match(r"\d+_", name):
+            return True
+        if len(twins[dirname(top), *_other_words(name)]) > 1:
+            return False
+        return may_be_classes or not unmarked or marks[top] == TRAIN
+
+    return set(filter(is_unlikely, marks))
