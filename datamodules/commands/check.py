@@ -63,7 +63,6 @@ def main(args: list[str]) -> None:
     _refuse_to_overwrite(options.write_exclude, lambda path: is_list(path) and not is_in_use)
 
     survey = check(dataset, source)
-    print(json.dumps(survey.as_json(), indent=1) if options.json else "\n".join(_as_text(survey)))
     try:
         if options.write_exclude:
             sources = [own.split.source for own in survey.splits.values()]
@@ -71,9 +70,14 @@ def main(args: list[str]) -> None:
             write_list(options.write_exclude, shortest_names(sources, names))
         if options.report:
             options.report.write_text(render(survey, dataset), encoding="utf-8")
-            print(f"Wrote {options.report}", file=sys.stderr)
     except OSError as error:
         raise DataError(f"Cannot write {error.filename}: {error.strerror}.") from error
+    finally:
+        print(
+            json.dumps(survey.as_json(), indent=1) if options.json else "\n".join(_as_text(survey))
+        )
+    if options.report:
+        print(f"Wrote {options.report}", file=sys.stderr)
     if survey.errors:
         sys.exit(1)
 

@@ -100,6 +100,8 @@ def chosen_splits(marks: Mapping[str, str], wanted: str, where: object) -> set[s
 
 
 def leave_out_split(account: Account, mark: str, *examples: str, count: int = 1) -> None:
+    if mark == TRAIN:  # nobody expects it in validation
+        return
     if mark:
         account.leave_out(f"of the {mark} split", *examples, count=count)
     else:
