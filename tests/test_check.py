@@ -56,6 +56,12 @@ def test_what_is_left_out_is_a_warning_with_names(t2i):
     assert report["warnings"] == 1
 
 
+def test_the_images_of_another_splits_manifest_are_no_cause_for_a_warning(t2i):
+    for n, name in enumerate(("train", "test")):
+        tree({f"i/{n}.png": encoded(photo(n)), f"{name}.csv": f"image,text\ni/{n}.png,t\n"})
+    assert checked(t2i, "set")["problems"] == []
+
+
 def test_percentiles(t2i):
     texts = {n: "é " * n for n in range(1, 22)}
     tree({f"{n}.png": encoded(noise(n, (20, 10 * n))) for n in texts})

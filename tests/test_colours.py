@@ -52,9 +52,10 @@ def filled(value, dtype):
         (tiff(filled(3 << 30, "<u4"), 32), 192),
         (tiff(filled(1 << 29, "<i4"), 32, 2), 64),
         (encoded(Image.new("I", (16, 16), 1 << 14), "TIFF"), 64),
+        (encoded(Image.new("I;16", (16, 16), 7), transparency=7), 255),
         (b"P5 16 16 1023\n" + filled(256, ">u2"), 64),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_pixels_are_scaled_by_their_declared_depth(content, level):
     assert np.unique(pixels(content, 8)).tolist() == [level]

@@ -164,6 +164,39 @@ READ = {
         ["cat", "test"],
         "1 outside the splits: unlabeled/cat/d.png",
     ),
+    "a split in each shard": (
+        {f"{n}.parquet": [rows(s)[0] | {"split": s}] for n, s in enumerate(["test", "train"])},
+        ["train"],
+        "1 of the test split",
+    ),
+    "words run together": (captioned("trainA/a", "testA/a", "valset/a"), ["trainA/a"], "valset/a"),
+    "doubled splits": (["train/train/x/a.png", "test/test/x/b.png"], ["x"], "test/test/x/b.png"),
+    "regularisation images": (["train/2_a/a.png", "reg/1_b/b.png"], [*"baa"], ""),
+    "train among topics": (
+        captioned("bus/a", "car/a", "train/a"),
+        ["bus/a", "car/a", "train/a"],
+        "",
+    ),
+    "two classes like splits": (
+        ["test_tube/a.png", "train_car/b.png"],
+        ["test_tube", "train_car"],
+        "",
+    ),
+    "a class with notes": (["a/a.png", "a/a.xml", "test_tube/b.png"], ["a", "test_tube"], "a.xml"),
+    "shards beside a split": (
+        {name: {"0.jpg": RED, "0.txt": name} for name in ("0.tar", "test/0.tar")},
+        ["0.tar"],
+        "1 of the test split",
+    ),
+    **{
+        f"a card with {line}": (
+            {"README.md": f"---\nx: {'y' * 70000}\nconfigs:\n- {line}\n---"}
+            | {f"{name}/0.parquet": rows(name) for name in ("raw", "v2")},
+            ["v2"],
+            "1 outside the splits: raw/0.parquet",
+        )
+        for line in ("data_dir: v2", "data_files: v2/*")
+    },
     "one image called test": (captioned("a", "test"), ["a", "test"], ""),
     "kohya's 2_test": (["2_test/a.png"], ["test"] * 2, ""),
     "raw files": (captioned("a") | {"b.CR2": b"\0"}, ["a"], "1 files of other kinds: b.CR2"),
@@ -275,7 +308,7 @@ ADVICE = {
     "captions apart": (
         ["images/x/a.png", "images/y/a.png", "texts/x/a.txt", "texts/y/a.txt"],
         "",
-        [["texts/x/a", "texts/y/a"], ["images"] * 2],
+        [["texts/x/a", "texts/y/a"], ["x", "y"]],
     ),
     "captions apart, in splits": (
         ["images/train/x/a.png", "images/test/x/a.png", "t/train/x/a.txt", "t/test/x/a.txt"],
@@ -313,6 +346,23 @@ ADVICE = {
         captioned("2000_a/a", "2_b/b"),
         "",
         [["2000_a/a"] * 2000 + ["2_b/b"] * 2, ["2000_a/a", "2_b/b"], ["2000_a", "2_b"]],
+    ),
+    "a folder round the classes": (
+        ["all/cat/a.png", "all/dog/b.png"],
+        "",
+        [["cat", "dog"], ["all"] * 2],
+    ),
+    "captions by id": (CLASSES | {"labels.csv": "id,caption\na,a cat\n"}, "", [["cat", "dog"]]),
+    "packed captions": (CLASSES | {"c.jsonl.gz": b"\x1f\x8b\0"}, "", [["cat", "dog"]]),
+    "captions and masks apart": (
+        ["images/a.png", "masks/a.png", "captions/a.txt"],
+        "",
+        [["captions/a"], ["images", "masks"]],
+    ),
+    "a manifest of held-out images": (
+        {"test/a.png": None, "m.csv": "image,text\ntest/a.png,A"},
+        "",
+        [["A"]],
     ),
     "only held out": (captioned("test/a"), "", [["test/a"]]),
     "only a held-out file": ({"data/test-00000-of-00001.parquet": rows("A")}, "", [["A"]]),
@@ -365,8 +415,15 @@ def test_following_the_advice_leads_to_the_records(case):
 
 def test_classes_may_count_their_files_alike_and_list_their_names(caplog):
     files = [f"{top}/img_{n}.png" for top in ("cat", "dog") for n in range(3)]
-    assert prompts(tree([*files, "synset_words.txt"])) == ["cat"] * 3 + ["dog"] * 3
+    tree({"synset_words.txt": "cat feline\ndog canine\n"}, "10_pets")
+    assert prompts(tree(files, "10_pets")) == ["cat"] * 3 + ["dog"] * 3
     assert "hold images of the same names" in caplog.text
+
+
+def test_a_longer_name_stands_in_for_the_validation_split():
+    names = ("train", "validation_unique", "test")
+    root = tree({f"data/{name}-00000-of-00001.parquet": rows(name) for name in names})
+    assert prompts(val=root) == ["validation_unique"]
 
 
 def test_a_key_that_fits_two_images_is_refused():

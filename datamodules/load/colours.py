@@ -18,8 +18,10 @@ def is_deep(image: Image.Image) -> bool:
 
 
 def has_unusual_depth(image: Image.Image) -> bool:
-    """Whether it is deep, and not simply from 0 for black to 65,535 for white."""
-    return is_deep(image) and (image.mode == "F" or _depth(image) != (16, False, False))
+    """Whether it is deep, and not simply from 0 for black to 65,535 for white, all opaque."""
+    return is_deep(image) and (
+        image.mode == "F" or _depth(image) != (16, False, False) or "transparency" in image.info
+    )
 
 
 def to_eight_bits(image: Image.Image) -> Image.Image:
@@ -40,7 +42,10 @@ def to_eight_bits(image: Image.Image) -> Image.Image:
     else:
         levels = values.clip(0, (1 << bits) - 1) >> (bits - 8 - is_signed)
     levels = levels.astype(np.uint8)
-    return Image.fromarray(255 - levels if is_inverted else levels)
+    grey = Image.fromarray(255 - levels if is_inverted else levels)
+    if isinstance(clear := image.info.get("transparency"), int):
+        grey.putalpha(Image.fromarray((values != clear) * np.uint8(255)))
+    return grey
 
 
 def _depth(image: Image.Image) -> tuple[int, bool, bool]:

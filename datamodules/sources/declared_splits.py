@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from posixpath import normpath
+from posixpath import join, normpath
 from typing import Any
 
 import yaml
@@ -12,7 +12,7 @@ from datamodules.errors import DataError
 from datamodules.io.limits import Limits
 from datamodules.io.storage import DataPath
 from datamodules.io.text import head, parse_json, read_text
-from datamodules.sources.splits import TRAIN, usual_name
+from datamodules.sources.splits import TRAIN, split_in, usual_name
 
 _FRONT_MATTER = re.compile(r"---\s*\n(.*?)\n---", re.DOTALL)
 
@@ -24,14 +24,17 @@ def declared_splits(folder: DataPath, files: Collection[str], limits: Limits) ->
         tops = {name: name.partition("/")[0] for name in files}
         return {name: usual_name(top) for name, top in tops.items() if top in names}
     marks: dict[str, str] = {}
-    card = _FRONT_MATTER.match(head(folder / "README.md")) if "README.md" in files else None
+    card = None
+    if "README.md" in files and head(folder / "README.md").startswith("---"):
+        card = _FRONT_MATTER.match(read_text(folder / "README.md", limits))
     if card:
         # A README is free text, and need be no card.
         with suppress(yaml.YAMLError, RecursionError, AttributeError, KeyError, TypeError):
             for split, pattern in _patterns(yaml.safe_load(card[1])["configs"]):
-                own = filter(files.__contains__, folder.glob(normpath(pattern)))
-                marks = dict.fromkeys(own, usual_name(split)) | marks
-    return marks if set(marks.values()) != {TRAIN} else {}
+                if not normpath(pattern).startswith(("..", "/")):
+                    own = filter(files.__contains__, folder.glob(normpath(pattern)))
+                    marks = {n: usual_name(split or split_in(n) or TRAIN) for n in own} | marks
+    return marks
 
 
 def saved_arrow_files(folder: DataPath, files: Collection[str], limits: Limits) -> list[str]:
@@ -53,9 +56,18 @@ def _listed_in(path: DataPath, key: str, limits: Limits) -> list[Any]:
     return content[key]
 
 
-def _patterns(configs: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+def _patterns(configs: list[dict[str, Any]]) -> Iterator[tuple[str | None, str]]:
     default = [own for own in configs if own.get("default") or own.get("config_name") == "default"]
     for config in default or configs:
-        for entry in config["data_files"]:
-            paths = entry["path"] if isinstance(entry["path"], list) else [entry["path"]]
-            yield from ((str(entry["split"]), path) for path in paths if ".." not in path)
+        inside, entries = config.get("data_dir", ""), _as_list(config.get("data_files", []))
+        if inside and not entries:  # its splits go by their names, as usual
+            yield None, f"{inside}/**"
+        for entry in entries:
+            split, paths = (
+                (TRAIN, entry) if isinstance(entry, str) else (entry["split"], entry["path"])
+            )
+            yield from ((str(split), join(inside, path)) for path in _as_list(paths))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -21,13 +21,14 @@ from datamodules.sources.indexing import index_file, index_folder
 from datamodules.sources.layouts import dataset, keyed
 from datamodules.sources.patterns import expand
 from datamodules.sources.records import Folder, ReadOptions
-from datamodules.sources.row_splits import rows_of_other_splits
+from datamodules.sources.row_splits import leave_out_by_column, leave_out_by_paths
 from datamodules.sources.splits import (
     HELD_OUT,
     TRAIN,
     is_only_a_split,
     leave_out_split,
     split_in,
+    split_of_folder,
 )
 from datamodules.sources.table import TableSource
 
@@ -68,6 +69,7 @@ class _Discovery:
                 self.account.leave_out("files with no records", error.name, remedy="Check those.")
         if not indexed:
             raise empty
+        leave_out_by_column([own for own, _ in indexed], self.options.split, self.account)
         for found in {id(found): found for _, found in items if found}.values():
             self.account.add(found.account)
             if found.rest:
@@ -113,11 +115,8 @@ class _Discovery:
         if options.prompts_only:
             return indexed
         indexed.find_root(base)
-        by_paths = bool(found and not found.is_settled and isinstance(item, DataPath))
-        by_paths &= not indexed.info.split_column
-        indexed.other_rows = rows_of_other_splits(
-            indexed, options.split, self.account, by_paths=by_paths
-        )
+        if found and not found.is_settled and isinstance(item, DataPath):
+            leave_out_by_paths(indexed, options.split, self.account)
         return indexed
 
     def _account_for_rest(self, found: Found, indexes: list[IndexedFile]) -> None:
@@ -125,8 +124,13 @@ class _Discovery:
         images = list(filter(is_image, found.rest))
         listed = {name for own in indexes for name in own.image_files()} if images else set()
         stems, top = {*images, *map(stem_of, images)}, str(found.top).rstrip("/")
-        remedy = "To train on them, add them to the manifest."
-        marks = {folder: _split_of_folder(folder) for folder in set(map(dirname, images))}
+        reason, remedy = (
+            "images that are in no record",
+            "To train on them, add them to the manifest.",
+        )
+        if self.account.other_splits or any(own.info.account.other_splits for own in indexes):
+            reason, remedy = "images that are in no record of this split", ""
+        marks = {folder: _plain_split_above(folder) for folder in set(map(dirname, images))}
         for name in dict.fromkeys(found.rest):
             if not is_image(name) and stem_of(name) in stems:
                 self.account.leave_out(
@@ -141,11 +145,11 @@ class _Discovery:
             elif (mark := marks[dirname(name)]) and mark != self.options.split:
                 leave_out_split(self.account, mark, name)
             else:
-                self.account.leave_out("images that are in no record", name, remedy=remedy)
+                self.account.leave_out(reason, name, remedy=remedy)
 
 
-def _split_of_folder(folder: str) -> str:
-    return next((split_in(part) for part in folder.split("/") if is_only_a_split(part)), "")
+def _plain_split_above(folder: str) -> str:
+    return next((split_of_folder(part) for part in folder.split("/") if is_only_a_split(part)), "")
 
 
 def _listed(data: object) -> Sequence[object]:

@@ -14,6 +14,7 @@ from datamodules.sources.declared_splits import declared_splits, saved_arrow_fil
 from datamodules.sources.file_kinds import (
     CAPTION_SUFFIXES,
     MANIFEST_SUFFIXES,
+    SHARD_SUFFIXES,
     is_harmless,
     is_image,
     is_shard,
@@ -27,9 +28,11 @@ from datamodules.sources.splits import (
     TRAIN,
     UNMARKED,
     chosen_splits,
+    is_only_a_split,
     leave_out_split,
     split_folders,
     split_in,
+    split_of_folder,
     splits_of_images,
     splits_of_tables,
 )
@@ -68,13 +71,16 @@ class _Search:
         if "store.json" in files and any(name.startswith("shards/") for name in files):
             raise DataError(f"{folder} is a packed store. Use PackedDataModule (--data {folder}).")
         files, declared_shards = self._of_declared_split(place, folder, files)
-        if self._take(place, declared_shards or self._tables_in(folder, files), files, outside):
+        tables = declared_shards or self._tables_in(folder, files)
+        is_all = self.found.is_settled or not _lie_beside_splits(tables, files)
+        if is_all and self._take(place, tables, files, outside):
             return
         all_files, (files, tops) = files, self._of_split_folders(place, folder, files)
         only = _top_folders(filter(_is_data, files))
-        if not tops and len(only) == 1 and f"{min(only)}/state.json" in files:
-            tops = list(only)  # what is left of a saved DatasetDict
-        if not tops and self._take(place, self._tables_below(files), files, outside):
+        if not tops and len(only) == 1 and _is_a_wrapper(min(only), folder, files):
+            tops = list(only)
+        tables = sorted(set(tables) & set(files))
+        if not tops and self._take(place, tables or self._tables_below(files), files, outside):
             return
         if not tops and {name.partition("/")[0] for name in filter(_is_data, files)} == {"data"}:
             tops = ["data"]  # as in a Hugging Face repository
@@ -175,12 +181,11 @@ class _Search:
             return files, []
         data = list(filter(_is_data, files))
         folders = set(map(dirname, data))
-        has_text = any(
-            not is_image(name) and not is_harmless(name) for name in files if "/" in name
-        )
+        texts = _ending(files, *MANIFEST_SUFFIXES, *CAPTION_SUFFIXES, *SHARD_SUFFIXES)
+        has_text = any("/" in name and not is_harmless(name) for name in texts)
         classes = [own for own in folders if "/" not in own and self.options.layout == "classes"]
         top_of = split_folders(folders, may_be_classes=not has_text, classes=classes)
-        marks = {top: split_in(basename(top)) for top in sorted(set(top_of.values()))}
+        marks = {top: split_of_folder(top) for top in sorted(set(top_of.values()))}
         if not any(marks.values()):
             return files, []
 
@@ -188,7 +193,7 @@ class _Search:
         tops = [top for top, mark in marks.items() if mark in chosen]
         self._warn_of_training_data(folder, marks)
         self.found.is_settled = len(set(marks.values())) > 1
-        if UNMARKED in marks.values() or any("/" in top or not top.isalpha() for top in marks):
+        if UNMARKED in marks.values() or not all(map(_was_a_split, marks)):
             self._note_correction()
         others = {top: mark for top, mark in marks.items() if mark not in chosen}
         kept, stems = [], {stem_of(name) for name in data}
@@ -240,9 +245,27 @@ class _Search:
             notice(f"{self.options.split}= finds only training data ({name}), and uses that.")
 
 
+def _was_a_split(top: str) -> bool:
+    """In release 0.1.0."""
+    return bool(re.fullmatch("(train|val|eval|dev|test)(ing|id|idation)?", top.lower()))
+
+
 def _is_data(name: str) -> bool:
     """Whether it shows that its folder holds records."""
     return is_image(name) or is_shard(name) or name.endswith((".jsonl", *_METADATA))
+
+
+def _lie_beside_splits(tables: list[str], files: list[str]) -> bool:
+    """As 0.tar does beside test/0.tar."""
+    if not tables or not all(map(is_shard, tables)) or _metadata(tables):
+        return False
+    return any(map(is_only_a_split, _top_folders(filter(is_shard, files))))
+
+
+def _is_a_wrapper(only: str, folder: DataPath, files: list[str]) -> bool:
+    """What is left of a saved DatasetDict, or the train/train/ that an archive unpacks to."""
+    is_doubled = only == folder.name and not any("/" not in n for n in filter(_is_data, files))
+    return f"{only}/state.json" in files or (is_doubled and bool(split_of_folder(only)))
 
 
 def _ending(names: Iterable[str], *suffixes: str) -> list[str]:

@@ -6,49 +6,59 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamodules.sources.account import Account
+from datamodules.sources.account import EXAMPLES, Account
 from datamodules.sources.indexed import IndexedFile
 from datamodules.sources.records import CELLS
 from datamodules.sources.splits import (
-    HELD_OUT,
     TRAIN,
     UNMARKED,
     chosen_splits,
     leave_out_split,
     split_folders,
     split_in,
+    split_of_folder,
     splits_of_images,
 )
 
 
-def rows_of_other_splits(
-    indexed: IndexedFile, wanted: str, account: Account, *, by_paths: bool
-) -> np.ndarray | None:
-    """True for each. Paths count only in a manifest that was found, not named."""
-    column = indexed.info.split_column
-    marks = _marks_in_column(indexed, column) if column else None
-    if marks is None and by_paths:
-        marks = _marks_in_paths(indexed)
-    if marks is None or len(found := pc.unique(marks).to_pylist()) < 2:
-        return None
-    chosen = chosen_splits({mark: mark for mark in found}, wanted, indexed.name)
-    if wanted == TRAIN:
+def leave_out_by_column(indexes: list[IndexedFile], wanted: str, account: Account) -> None:
+    """Over all files together, since one may hold a single split."""
+    marks = [(own, _marks_in_column(own)) for own in indexes if own.info.split_column]
+    found = {mark for _, own in marks for mark in pc.unique(own).to_pylist()}
+    if len(found) > 1:
+        chosen = chosen_splits({mark: mark for mark in found}, wanted, indexes[0].name)
+        for indexed, own in marks:
+            _leave_out(indexed, own, chosen, account)
+
+
+def leave_out_by_paths(indexed: IndexedFile, wanted: str, account: Account) -> None:
+    """For a manifest that was found in a folder. One that is named is taken whole."""
+    if indexed.info.split_column or (marks := _marks_in_paths(indexed)) is None:
+        return
+    found = set(pc.unique(marks).to_pylist())
+    folder, _, name = indexed.name.rpartition("/")
+    chosen = chosen_splits({mark: mark for mark in found}, wanted, folder, instead=name)
+    _leave_out(indexed, marks, chosen, account)
+
+
+def _leave_out(indexed: IndexedFile, marks: pa.Array, chosen: set[str], account: Account) -> None:
+    for mark in sorted(set(pc.unique(marks).to_pylist()) - chosen):
+        rows = np.flatnonzero(pc.equal(marks, mark))
+        examples = (indexed.ref(row, 0).path for row in rows[:EXAMPLES].tolist())
+        remedy = "To read every row, name the manifest itself."
+        leave_out_split(account, mark, *examples, count=len(rows), remedy=remedy)
         account.corrected("it also read the rows of other splits")
-    for mark in sorted(set(found) - chosen):
-        rows = np.flatnonzero(pc.equal(marks, mark)).tolist()
-        examples = (indexed.ref(row, 0).path for row in rows[:3])
-        leave_out_split(account, mark, *examples, count=len(rows))
         if mark:
             account.found_split(mark)
-    return ~np.asarray(pc.is_in(marks, pa.array(sorted(chosen))))
+    indexed.other_rows = ~np.asarray(pc.is_in(marks, pa.array(sorted(chosen))))
 
 
-def _marks_in_column(indexed: IndexedFile, column: str) -> pa.ChunkedArray | None:
+def _marks_in_column(indexed: IndexedFile) -> pa.ChunkedArray:
     """Whatever is not held out is for training, such as Karpathy's "restval"."""
-    cells = indexed.table[CELLS + column].fill_null("")
+    cells = indexed.table[CELLS + indexed.info.split_column].fill_null("")
     values = pc.unique(cells)
     marks = [split_in(value) or TRAIN for value in values.to_pylist()]
-    return pa.array(marks).take(pc.index_in(cells, values)) if HELD_OUT & set(marks) else None
+    return pa.array(marks).take(pc.index_in(cells, values))
 
 
 def _marks_in_paths(indexed: IndexedFile) -> pa.Array | None:
@@ -56,10 +66,12 @@ def _marks_in_paths(indexed: IndexedFile) -> pa.Array | None:
         return None
     paths = indexed.table["path0"].to_pylist()
     folders = [path.rpartition("/")[0] for path in paths]
-    shared = posixpath.dirname(posixpath.commonprefix([f"{own}/" for own in set(folders)]))
+    shared = ""
+    if paths[0].startswith("/") or ":/" in paths[0]:  # what lies above the data set tells nothing
+        shared = posixpath.dirname(posixpath.commonprefix([f"{own}/" for own in set(folders)]))
     relative = {folder: folder.removeprefix(shared).strip("/") for folder in set(folders)}
     top_of = split_folders(set(relative.values()))
-    by_folder = {own: split_in(posixpath.basename(top_of[relative[own]])) for own in relative}
+    by_folder = {own: split_of_folder(top_of[relative[own]]) for own in relative}
     if set(by_folder.values()) != {UNMARKED}:
         return pa.array([by_folder[folder] for folder in folders])
     by_name = splits_of_images(paths)

@@ -22,6 +22,7 @@ _SPLIT_OF = {
 HELD_OUT = set(_SPLIT_OF.values()) - {TRAIN}
 _KEYWORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLIT_OF)})(?![a-z])")
 _FILLERS = {"set", "data", "dataset", "split", "images", "image", "imgs", "img", "files", "my"}
+_RUN_TOGETHER = re.compile(r"(?<=[a-z])(?=[A-Z]|(?:set|data|images)$)")
 _SHARDED = re.compile(r"(.+)-\d{5}-of-\d{5}.*\..*")
 
 
@@ -39,21 +40,27 @@ def split_in(name: str) -> str:
     return _SPLIT_OF[match[1]] if match else UNMARKED
 
 
+def split_of_folder(folder: str) -> str:
+    """A folder's words may also be run together, as in "trainA" and "testset"."""
+    return split_in(_spaced(basename(folder)))
+
+
 def usual_name(split: str) -> str:
     return _SPLIT_OF.get(split.lower(), split)
 
 
 def is_only_a_split(name: str) -> bool:
     """As "val2014" and "test_set" are, and "test_tube" and kohya's "10_test" are not."""
-    return bool(split_in(name)) and not _other_words(name) and not re.match(r"\d+_", name)
+    return bool(split_of_folder(name)) and not _other_words(name) and not re.match(r"\d+_", name)
 
 
 def splits_of_tables(names: Collection[str]) -> dict[str, str]:
     """For manifests and shards. In data/NAME-00000-of-00001.parquet, a split has any name."""
     sharded = {name: _SHARDED.fullmatch(basename(name)) for name in names}
     own = {name: usual_name(match[1]) if match else UNMARKED for name, match in sharded.items()}
-    if TRAIN in own.values():
-        return own
+    if TRAIN in (exact := set(own.values())):  # validation_unique will do for validation
+        loose = {mark: split_in(mark) for mark in exact if split_in(mark) not in exact}
+        return {name: loose.get(mark) or mark for name, mark in own.items()}
     return {name: split_in(basename(name)) for name in names}
 
 
@@ -79,8 +86,10 @@ def split_folders(
         ignored |= unlikely
 
 
-def chosen_splits(marks: Mapping[str, str], wanted: str, where: object) -> set[str]:
-    """Which of the marks to read. `marks` is by the name that would take that data by itself."""
+def chosen_splits(
+    marks: Mapping[str, str], wanted: str, where: object, instead: str = ""
+) -> set[str]:
+    """Which of the marks to read. Naming one of their keys, or `instead`, would take that data."""
     found = set(marks.values())
     if wanted in found:
         return {wanted}
@@ -94,40 +103,56 @@ def chosen_splits(marks: Mapping[str, str], wanted: str, where: object) -> set[s
     option = wanted if wanted in (TRAIN, "val", "test") else TRAIN
     message = (
         f"{where} has no {wanted} split (found {', '.join(sorted(filter(None, found)))}). Name "
-        f'the data that you mean, as in {option}="{where}/{first}".'
+        f'the data that you mean, as in {option}="{where}/{instead or first}".'
     )
     raise NoTrainingSplit(message, found) if wanted == TRAIN else DataError(message)
 
 
-def leave_out_split(account: Account, mark: str, *examples: str, count: int = 1) -> None:
+def leave_out_split(
+    account: Account,
+    mark: str,
+    *examples: str,
+    count: int = 1,
+    remedy: str = "To read them too, name them in a list.",
+) -> None:
     if mark == TRAIN:  # nobody expects it in validation
         return
     if mark:
         account.leave_out(f"of the {mark} split", *examples, count=count)
     else:
-        remedy = "To read them too, name them in a list, or with a glob such as DIR/*/."
         account.leave_out("outside the splits", *examples, remedy=remedy, count=count)
 
 
+def _spaced(name: str) -> str:
+    return _RUN_TOGETHER.sub(" ", name).lower()
+
+
 def _other_words(name: str) -> tuple[str, ...]:
-    words = re.findall(r"[^\W\d_]+", _KEYWORD.sub(" ", name.lower()))
+    words = re.findall(r"[^\W\d_]+", _KEYWORD.sub(" ", _spaced(name)))
     return tuple(word for word in words if word not in _FILLERS)
 
 
 def _outermost(folder: str, ignored: set[str]) -> str:
     parts = folder.split("/")
     for depth, part in enumerate(parts, 1):
-        named = {_SPLIT_OF[word] for word in _KEYWORD.findall(part.lower())}
+        named = {_SPLIT_OF[word] for word in _KEYWORD.findall(_spaced(part))}
         if len(named) == 1 and (top := "/".join(parts[:depth])) not in ignored:
             return top
     return ""
 
 
 def _unlikely_splits(tops: Mapping[str, str], may_be_classes: bool) -> set[str]:
-    marks = {top: split_in(basename(top)) for top in tops.values() if top}
+    marks = {top: split_of_folder(top) for top in tops.values() if top}
     unmarked = [folder for folder, top in tops.items() if not top]
-    if not unmarked and len(set(marks.values())) > 1:
+    are_like_classes = may_be_classes and marks.keys() <= tops.keys()
+    if not unmarked and len(set(marks.values())) > 1 and not are_like_classes:
         return set()
+    if unmarked and set(marks.values()) == {TRAIN}:
+        # Beside bus/ and car/, train/ is a class or a topic. Beside kohya's reg/, it is no split.
+        others = {folder.partition("/")[0] for folder in unmarked}
+        is_kohya = all(re.search(r"(^|/)\d+_", folder) for folder in unmarked)
+        if are_like_classes or is_kohya or (len(others) > 1 and marks.keys() <= tops.keys()):
+            return set(marks)
     # Two names that differ only in the split, such as coco_train and coco_val, back each other.
     twins: dict[tuple[str, ...], set[str]] = {}
     for path in (*marks, *(folder.partition("/")[0] for folder in unmarked)):
@@ -136,9 +161,8 @@ def _unlikely_splits(tops: Mapping[str, str], may_be_classes: bool) -> set[str]:
 
     def is_unlikely(top: str) -> bool:
         name = basename(top)
-        if is_only_a_split(name):  # beside bus/ and car/, train/ is a class
-            is_like_the_others = may_be_classes and bool(unmarked) and top in tops
-            return is_like_the_others and set(marks.values()) == {TRAIN}
+        if is_only_a_split(name):
+            return False
         if re.match(r"\d+_", name):
             return True
         if len(twins[dirname(top), *_other_words(name)]) > 1:

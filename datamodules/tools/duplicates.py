@@ -68,7 +68,7 @@ def _add_leaks(survey: Survey, images: list[_Image]) -> set[int]:
     for group in leaked:
         twins, held = list(trained[group].values()), {own.file: own for own in held_out[group]}
         copies = [own.as_copy(False) for own in held.values()]
-        survey.duplicates.append(copies + [own.as_copy(True) for own in twins])
+        survey.duplicates.append(copies + [own.as_copy(own.file not in held) for own in twins])
         twin = _describe(survey, twins[0])
         text = f"the same image is trained on, as {twin}. Remove one of the two."
         for image in held_out[group]:

@@ -30,6 +30,9 @@ _ONE_OF_A_PAIR = re.compile(
 _NEVER_CAPTIONS = (".xmp", ".aae", ".py", ".sh", ".ipynb", ".log", ".svg", ".npy", ".pdf", ".xml")
 _BINARY_TABLES = (".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".db", ".sqlite", ".feather")
 _LIST_OF_CLASSES = re.compile(r"label|class|synset|categor|wnid|words")
+_PACKED_CAPTIONS = re.compile(
+    r"(caption|prompt|meta|annot|\.(json|csv|tsv|txt)).*\.(gz|zip|zst|bz2|xz|7z)$"
+)
 _MOST_FILES_OPENED = 200
 
 
@@ -42,6 +45,11 @@ def layout_by_names(
     otherwise = f'If the folders\' names are the captions, pass layout="{layout}".'
     if layout == "classes" and "" in places:
         otherwise = 'To train with no captions, pass layout="uncaptioned".'
+    tops = {place.partition("/")[0] for place in places}
+    is_wrapped = layout == "classes" and len(tops) == 1 and not tops & places and not repeats
+    if is_wrapped:
+        inner = f'{context.options.split}="{root / min(tops)}"'
+        otherwise = f"If the classes lie in {min(tops)}, name it, as in {inner}."
     if doubt := _unread_text(folder, images, context, only_of_images=layout == "kohya"):
         raise DataError(f"{root}: {doubt} {otherwise}")
     if layout == "kohya":
@@ -49,6 +57,9 @@ def layout_by_names(
         return layout
     if "" in places:
         raise no_captions(folder, images)
+    if is_wrapped:
+        one_class = 'If it is one class, pass layout="classes".'
+        raise DataError(f"{root} holds only {min(tops)}, and no captions. {otherwise} {one_class}")
     if doubt := _odd_names(images, repeats) or _mirrored(images, context):
         raise DataError(f"{root} is not read as class folders, since {doubt} {otherwise}")
     if context.options.columns:
@@ -83,6 +94,8 @@ def _unread_text(
             return f"{name} may hold the captions. " + (
                 name_it if is_shard(name) else "Save it as CSV, and name that."
             )
+        if _PACKED_CAPTIONS.search(name.lower()):
+            return f"{name} may hold the captions. If so, unpack it."
         if "\0" in (text := head(path)):
             continue
         if stem_of(name) in stems:
@@ -94,12 +107,19 @@ def _unread_text(
         }
         if mentions_images(text, context.options) or mentioned & names:
             return f"{name} seems to be a manifest. {name_it}"
-        if text.strip() and not only_of_images and not _LIST_OF_CLASSES.search(name.lower()):
+        if text.strip() and not only_of_images and not _lists_classes(name, text, images):
             return (
                 f"{name} is not read, and may hold the captions. If so, make it a CSV file with "
                 "file_name and text."
             )
     return ""
+
+
+def _lists_classes(name: str, text: str, images: list[str]) -> bool:
+    has_captions = re.search("caption|prompt|text|descr", text.lstrip().partition("\n")[0].lower())
+    if has_captions or not _LIST_OF_CLASSES.search(name.lower()):
+        return False
+    return any(top in text for top in {image.partition("/")[0] for image in images})
 
 
 def _unknown_sidecar(folder: Folder, name: str, context: ReadContext) -> str:

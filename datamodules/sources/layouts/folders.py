@@ -67,7 +67,7 @@ class _FolderReader:
         images = self._images()
         captions = self._captions(images)
         images = self._without_companions(images, captions)
-        repeats = repeats_of(self._folder, set(map(dirname, images)), self._context)
+        repeats = repeats_of(self._folder, set(map(dirname, images)), bool(captions), self._context)
         layout = self._layout or ("kohya" if captions or self._options.wanted.prompts else None)
         layout = layout or layout_by_names(self._folder, images, repeats, self._context)
         title = "captions by image in JSON" if self._keyed_rows else "sidecar captions"
@@ -155,7 +155,8 @@ class _FolderReader:
         files = (n for n in self._others.values() if suffix_of(n) in (*CAPTION_SUFFIXES, ".json"))
         stems = set(map(stem_of, files))
         apart = {str(folder.path(stem)): stem for stem in stems - beside}
-        lacking = {n: str(folder.path(n)) for n in images if not {n, stem_of(n)} & stems}
+        targets = set(images) - in_mirrored_folders(images, images).keys()
+        lacking = {n: str(folder.path(n)) for n in targets if not {n, stem_of(n)} & stems}
         matched = match_by_ending(lacking, apart, str(folder.root))
         self._stems_elsewhere = {image: apart[key] for image, key in matched.items()}
 

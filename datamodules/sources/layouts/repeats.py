@@ -16,11 +16,18 @@ class Repeats(NamedTuple):
     words: str
 
 
-def repeats_of(folder: Folder, places: Collection[str], context: ReadContext) -> dict[str, Repeats]:
+def repeats_of(
+    folder: Folder, places: Collection[str], has_captions: bool, context: ReadContext
+) -> dict[str, Repeats]:
     """For each place of images that lies in such a folder, those of the nearest."""
     if context.options.layout not in (None, "kohya"):
         return {}
-    paths = {place: [folder.root.name, *place.split("/")] for place in places}
+    # With no captions, the folders in 10_animals/ are classes.
+    is_inherited = has_captions or context.options.layout == "kohya"
+    paths = {
+        place: [folder.root.name if is_inherited or not place else "", *place.split("/")]
+        for place in places
+    }
     matches = filter(
         None, map(_NUMBERED.fullmatch, {own for path in paths.values() for own in path})
     )
