@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 SECTIONS = ("images", "pairs", "formats", "trainer", "features", "vqgan", "scale")
-ON_REQUEST = ("pack", "check")
+ON_REQUEST = ("pack", "check", "remote")
 
 
 def main() -> None:

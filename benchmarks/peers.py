@@ -1,7 +1,7 @@
 """The other loaders. All get the same files, in the same buckets and batches as ours."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -76,23 +76,42 @@ def hugging_face(samples: Samples, folder: Path) -> Callable[[int], DataLoader]:
 
 
 def webdataset(samples: Samples, folder: Path) -> Callable[[int], DataLoader]:
+    write_shards(samples, folder, BATCH)
+    return read_shards(sorted(map(str, folder.iterdir())))
+
+
+def write_shards(samples: Samples, folder: Path, in_each: int) -> None:
+    import webdataset as wds
+
+    folder.mkdir()
+    with wds.ShardWriter(str(folder / "%03d.tar"), maxcount=in_each, verbose=0) as writer:
+        for n, (path, size) in enumerate(samples):
+            writer.write(
+                {"__key__": str(n), "jpg": path.read_bytes(), "json": size, "txt": "a photo"}
+            )
+
+
+def read_shards(shards: list[str]) -> Callable[[int], DataLoader]:
     import webdataset as wds
 
     def transform(sample: dict[str, Any]) -> dict[str, Any]:
         return {"images": plain_recipe(sample["jpg"], sample["json"]), "prompts": sample["txt"]}
 
-    folder.mkdir()
-    with wds.ShardWriter(str(folder / "%03d.tar"), maxcount=BATCH, verbose=0) as writer:
-        for n, (path, size) in enumerate(samples):
-            writer.write(
-                {"__key__": str(n), "jpg": path.read_bytes(), "json": size, "txt": "a photo"}
-            )
-    shards = sorted(map(str, folder.iterdir()))
     dataset = wds.WebDataset(shards, shardshuffle=False).decode("pil").map(transform)
     return lambda workers: loader(dataset, workers)
 
 
 def litdata(samples: Samples, folder: Path) -> Callable[[int], DataLoader]:
+    write_litdata(litdata_rows(samples), folder)
+    return read_litdata(str(folder))
+
+
+def litdata_rows(samples: Samples) -> Iterator[dict[str, Any]]:
+    for path, (h, w) in samples:
+        yield {"jpg": path.read_bytes(), "h": h, "w": w, "text": "a photo"}
+
+
+def read_litdata(place: str, **options: Any) -> Callable[[int], DataLoader]:
     """With our decoder and resize, so that only the loaders differ.
 
     Its default decodes 256 rows at a time, which for rows this large is several times slower.
@@ -106,11 +125,7 @@ def litdata(samples: Samples, folder: Path) -> Callable[[int], DataLoader]:
     def collate(rows: list[dict[str, Any]]) -> list[Any]:  # a worker may start within a batch
         return [default_collate(list(run)) for _, run in groupby(rows, lambda r: r["images"].shape)]
 
-    rows = (
-        {"jpg": path.read_bytes(), "h": h, "w": w, "text": "a photo"} for path, (h, w) in samples
-    )
-    write_litdata(rows, folder)
-    dataset = ld.StreamingDataset(str(folder), transform=transform, batch_decode=0)
+    dataset = ld.StreamingDataset(place, transform=transform, batch_decode=0, **options)
     return lambda n: ld.StreamingDataLoader(
         dataset, batch_size=BATCH, num_workers=n, persistent_workers=n > 0, collate_fn=collate
     )

@@ -7,10 +7,12 @@ import torch
 from hypothesis import settings
 
 from helpers import make_images
+from servers import FolderServer, S3Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -81,3 +83,16 @@ def t2i(capsys):
         return status, out if "--json" in args and not message else out + err + message
 
     return run
+
+
+@pytest.fixture(scope="session")
+def s3():
+    yield (server := S3Server())
+    server.stop()
+
+
+@pytest.fixture
+def http(tmp_path):
+    """Serves the working directory."""
+    yield (server := FolderServer(tmp_path))
+    server.shutdown()

@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import Any
 
 from datamodules.errors import DataError, nearest
+from datamodules.io.urls import hide_in_text
 
 COMMANDS = {
     "train": "train a model on any source, by config",
@@ -49,9 +50,9 @@ def main(args: Sequence[str] | None = None) -> None:
             cause = cause.__cause__
         if cause is None or os.environ.get("T2I_TRACEBACK"):
             raise
-        message = f"t2i {name}: error: {cause}"
+        message = f"t2i {name}: error: {hide_in_text(str(cause))}"
         if option := re.search(
-            r"(?<![\w.])(image_root|(columns|limits|exclude|layout)(?==))", message
+            r"(?<![\w.])(image_root|(columns|limits|exclude|layout|web_links)(?==))", message
         ):
             message += f" As a flag, that is --data.{option[0]} VALUE."
         sys.exit(message)

@@ -57,7 +57,8 @@ def main(args: list[str]) -> None:
         None,
     )
     if options.path and options.data:
-        dataset, source = StoreOptions(options.path).open_dataset(), dataset
+        store = StoreOptions(options.path, storage_options=dataset.options.storage_options)
+        dataset, source = store.open_dataset(), dataset
     _refuse_to_overwrite(options.report, is_report)
     is_in_use = dataset.options.exclude is not None
     _refuse_to_overwrite(options.write_exclude, lambda path: is_list(path) and not is_in_use)

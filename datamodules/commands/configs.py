@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,9 +19,11 @@ from datamodules.errors import DataError, nearest
 from datamodules.io.configs import data_section, find_config
 from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath
+from datamodules.io.urls import is_url
 from datamodules.modules.base import BaseDataModule
 from datamodules.plan.buckets import Buckets, BucketSpec
 from datamodules.sources.index import NoRecords
+from datamodules.sources.patterns import has_pattern
 from datamodules.sources.records import NoPairs
 from datamodules.sources.splits import NoTrainingSplit
 from datamodules.store.info import is_store
@@ -32,6 +35,7 @@ _DEMO_BUCKETS: list[BucketSpec] = [
     [(32, 32), (24, 40), (40, 24)],
     {"base": 32, "count": 5, "multiple": 4},
 ]
+_OF_STORAGE = r"--data\.(init_args\.)?(storage_options|retry_seconds)"
 PARSER_OPTIONS = {"parser_mode": "omegaconf", "allow_abbrev": False}
 # What jsonargparse says about the alternatives that it tried, around the one line that matters.
 _UNION_NOISE = re.compile(
@@ -50,6 +54,8 @@ class ConfigParser(ShortErrors, LightningArgumentParser):
             if hint == name:
                 advice = " It belongs to another class than the one in use, or to another section."
             raise DataError(f'there is no option "{name}".{advice}')
+        if "storage_options" in message:  # without the value, which may hold a secret
+            raise DataError('storage_options must be a dict, as in \'{"endpoint_url": "..."}\'.')
         message = re.sub(r'Parser key "([^"]+)":\s*', r"\1: ", re.sub(_UNION_NOISE, "", message))
         super().error(" ".join(re.sub(r"(?m)(^|(?<=: ))\s*- ", "", message).split()))
 
@@ -114,19 +120,34 @@ def section_for(
     path: str, overrides: Sequence[str], held_out_will_do: bool = False
 ) -> dict[str, Any]:
     """The data config that reads what lies at a path."""
-    root = DataPath.of(path)
-    if is_store(root):
-        return _section("PackedDataModule", root=path)
-    if (root / "img_text_pair.jsonl").is_file():
-        return _section("JDBFeatureDataModule", root=path)
-    if any(root.glob(f"{split}/[0-9]*_[0-9].npy") for split in ("train", "val")):
-        return _section("MSCOCOFeatureDataModule", root=path)
+    if not has_pattern(path.partition("?")[0]) or not is_url(path):
+        own = [pair for pair in _pairs(overrides) if re.match(_OF_STORAGE, pair[0])]
+        module = _build(_section("ImageTextDataModule"), list(chain.from_iterable(own)))
+        if kind := _kind_of_root(module.open_dataset().path(path)):
+            return _section(kind, root=path)
     try:
         return _images_or_pairs("train", path, overrides)
     except NoTrainingSplit as error:
         if not held_out_will_do:
             raise
         return _images_or_pairs("test" if error.found == ["test"] else "val", path, overrides)
+
+
+def _kind_of_root(root: DataPath) -> str | None:
+    if root.suffix and root.is_file():
+        return None
+    if is_store(root):
+        return "PackedDataModule"
+    if (root / "img_text_pair.jsonl").is_file():
+        return "JDBFeatureDataModule"
+    has_features = any(root.glob(f"{split}/[0-9]*_[0-9].npy") for split in ("train", "val"))
+    return "MSCOCOFeatureDataModule" if has_features else None
+
+
+def _pairs(overrides: Sequence[str]) -> Iterator[list[str]]:
+    words = iter(overrides)
+    for word in words:
+        yield [word] if "=" in word else [word, next(words, "")]
 
 
 def _images_or_pairs(option: str, path: str, overrides: Sequence[str]) -> dict[str, Any]:

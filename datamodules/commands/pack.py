@@ -76,6 +76,8 @@ def main(args: list[str]) -> None:
     from datamodules.pack.encoders import Settings
     from datamodules.pack.packer import pack
 
+    if "://" in options.out:
+        raise DataError("--out must be a folder on a disk. Copy the finished store to the bucket.")
     data = open_data(options.data, options.overrides)
     for hook in overridden_hooks(data):
         raise DataError(

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from jsonargparse import Namespace
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ProgressBar, TQDMProgressBar
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -32,6 +33,7 @@ from datamodules.commands.configs import (
 from datamodules.commands.train_arguments import expand
 from datamodules.commands.train_help import short_help
 from datamodules.errors import DataError, gist
+from datamodules.io.urls import hide_in_options
 from datamodules.load.batch import remedy_for
 from datamodules.load.objects import load_object
 from datamodules.modules.signals import SignalsBetweenSteps
@@ -68,6 +70,22 @@ class EncodeOptions:
             parts = (self.images, self.text, self.max_length)
             encoders.append(PipelineEncoder(self.pipeline, *parts, precision=self.precision))
         return [EncodeCallback(encoder, chunk_size=self.chunk_size) for encoder in encoders]
+
+
+class _SaveConfigWithoutSecrets(SaveConfigCallback):
+    def __init__(self, parser: Any, config: Namespace, *rest: Any, **named: Any) -> None:
+        super().__init__(parser, _without_secrets(config), *rest, **named)
+
+
+def _without_secrets(value: Any, name: str = "") -> Any:
+    if isinstance(value, Namespace):
+        copy = value.clone()
+        for key, own in value.items():
+            copy[key] = _without_secrets(own, key.rpartition(".")[2])
+        return copy
+    return (
+        list(map(_without_secrets, value)) if type(value) is list else hide_in_options(value, name)
+    )
 
 
 class _Parser(ConfigParser):
@@ -151,6 +169,7 @@ def make_cli(command: str, description: str | None, args: list[str]) -> TrainCLI
         run=False,
         seed_everything_default=0,
         parser_kwargs={"prog": f"t2i {command}", "description": description, **PARSER_OPTIONS},
+        save_config_callback=_SaveConfigWithoutSecrets,
         save_config_kwargs={"overwrite": True},
     )
     write_whole_checkpoints(cli.trainer)

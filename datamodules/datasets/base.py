@@ -4,7 +4,7 @@ import copy
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from functools import cached_property
 from numbers import Integral, Real
@@ -32,6 +32,7 @@ from datamodules.plan.schedules import Schedule, SingleSchedule
 from datamodules.plan.steps import Plan
 from datamodules.sources.exclude import read_list
 from datamodules.sources.fields import TEXT_EMBEDS, Text
+from datamodules.sources.indexing import FileToIndex
 from t2i_tokenizers.latents import LatentScaling
 from t2i_tokenizers.prompts import PromptTokenizer
 
@@ -63,6 +64,8 @@ class Options(HasOptions):
         exclude: Files to leave out: a list of names, or a file with one on each line.
         on_data_change: What to do when a checkpoint was made with other data, buckets or seed.
         retry_seconds: How long to wait for storage that fails, before the job stops.
+        storage_options: For the client of a URL, as in pandas: keys, an endpoint, headers.
+        index_dir: A folder or URL through which nodes and runs share indexes.
     """
 
     _: KW_ONLY
@@ -75,6 +78,8 @@ class Options(HasOptions):
     exclude: str | Path | Sequence[str | Path] | None = None
     on_data_change: Literal["refuse", "restart"] = "refuse"
     retry_seconds: float = RETRY_SECONDS
+    storage_options: dict[str, Any] | None = None
+    index_dir: str | Path | None = None
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -84,6 +89,8 @@ class Options(HasOptions):
             require(sound, name, value, wanted)
             if isinstance(value, Integral):  # numpy's would not load with weights_only=True
                 setattr(self, name, int(value))
+        is_dict = isinstance(self.storage_options, Mapping | None)
+        require(is_dict, "storage_options", type(self.storage_options), "a dict")
         change = self.on_data_change
         require(change in ("refuse", "restart"), "on_data_change", change, '"refuse" or "restart"')
 
@@ -136,6 +143,7 @@ class Dataset(ABC):
     @cached_property
     def splits(self) -> Splits:
         splits = self.open_splits()
+        self.forget_listings()
         if os.environ.get("LOCAL_RANK", "0") == "0":
             cache.clean()  # only now, when all that is wanted of the cache is marked as used
         return splits
@@ -244,17 +252,30 @@ class Dataset(ABC):
     def open_splits(self) -> Splits:
         """What `splits` holds."""
 
-    def _path(self, given: str | Path) -> DataPath:
+    def remote_shards(self) -> list[FileToIndex]:
+        """Those whose indexing the ranks can share."""
+        return []
+
+    def path(self, given: str | Path) -> DataPath:
         return DataPath.of(given, self._storage)
 
-    @property
+    def forget_listings(self) -> None:
+        self._storage.servers.forget()
+
+    @cached_property
     def _storage(self) -> Storage:
-        return Storage(self.options.retry_seconds)
+        options = self.options
+        return Storage(
+            options.retry_seconds,
+            options.storage_options or {},
+            None if options.index_dir is None else os.fspath(options.index_dir),
+            bool(options.option_values().get("web_links")),
+        )
 
     @property
     def _excluded(self) -> Sequence[str | Path]:
         exclude = self.options.exclude
-        return read_list(self._path(exclude)) if isinstance(exclude, str | Path) else exclude or ()
+        return read_list(self.path(exclude)) if isinstance(exclude, str | Path) else exclude or ()
 
     def _split(self, reader: Reader, records: Records, **chances: Any) -> Split:
         """`chances` are fields of Augmentation."""

@@ -101,12 +101,12 @@ class FeatureDataset(Dataset):
         found = (
             folder / name for folder in self._folders for name in folder.glob("fid_stats*.npz")
         )
-        return min((Path(str(path)) for path in found), default=None)
+        return min((Path(str(path.on_disk())) for path in found), default=None)
 
     @property
     def _folders(self) -> list[DataPath]:
         """Where to look for the files that belong to no record."""
-        return [self._path(self.options.root)]
+        return [self.path(self.options.root)]
 
     @property
     def _limits(self) -> Limits:
@@ -118,7 +118,7 @@ class FeatureDataset(Dataset):
 
     def _whole(self, source: FeatureSource, resolution: int = 0, trains: bool = True) -> Split:
         options = self.options
-        if options.fid_stats is not None and not self._path(options.fid_stats).is_file():
+        if options.fid_stats is not None and not self.path(options.fid_stats).is_file():
             raise DataError(f"fid_stats: there is no file {options.fid_stats}. Check the path.")
         reader = FeatureReader(source, self._empty, self.latent_scaling, resolution)
         if options.null_text_ratio and trains and reader.empty_text() is None:
@@ -133,7 +133,7 @@ class FeatureDataset(Dataset):
 
 class MSCOCODataset(FeatureDataset):
     def open_splits(self) -> Splits:
-        root = self._path(self.options.root)
+        root = self.path(self.options.root)
         train, val = (path if path.is_folder() else None for path in (root / "train", root / "val"))
         if not train and not val:
             raise DataError(f"{root} has neither train/ nor val/. Name the folder that holds them.")
@@ -150,15 +150,15 @@ class JDBDataset(FeatureDataset):
     @property
     def _folders(self) -> list[DataPath]:
         roots = (self.options.root, self.options.val_root)
-        return [self._path(root) for root in roots if root is not None]
+        return [self.path(root) for root in roots if root is not None]
 
     def open_splits(self) -> Splits:
         options, size = self.options, self.options.resolution
-        root = self._path(options.root)
+        root = self.path(options.root)
         train = JDBSource(root, size, options.text_encoder, options.load_images, self._limits)
         if options.val_root is None:
             return self._selected(self._whole(train, size), None)
-        folder = self._path(options.val_root) / "val"
+        folder = self.path(options.val_root) / "val"
         if not folder.is_folder():
             raise DataError(f"val_root {folder.parent} has no val/. Name a MSCOCO feature set.")
         val = MSCOCOSource(folder, self._limits)

@@ -16,9 +16,11 @@ from datamodules.load.images import ImageReader
 from datamodules.load.transforms import ImageTransform, load_transform
 from datamodules.plan.batching import Batching
 from datamodules.plan.buckets import Buckets, BucketSpec
-from datamodules.sources.discover import open_images
+from datamodules.sources.discover import open_images, remote_shards
 from datamodules.sources.filters import parse_filters
 from datamodules.sources.images import SIDES, ImageSource
+from datamodules.sources.indexing import FileToIndex
+from datamodules.sources.records import ReadOptions
 from datamodules.sources.wanted import parse_extra_images, parse_prompt_columns
 
 _CHOICES: dict[str, tuple[str | None, ...]] = {
@@ -38,6 +40,7 @@ class ImageOptions(TableOptions):
         val: The same, for validation.
         test: The same, for `trainer.test`.
         image_root: Where relative paths start. By default, at the manifest.
+        web_links: Whether to fetch the images that a manifest gives as links to other sites.
         layout: How a folder's images get their captions, where that is in doubt.
         caption_lines: Whether a caption file is one caption, or has one on each line.
         buckets: A preset's name, one square size, a list of (height, width), a dict of base,
@@ -59,6 +62,7 @@ class ImageOptions(TableOptions):
     _: KW_ONLY
     test: Any = None
     image_root: str | Path | None = None
+    web_links: bool = False
     layout: Literal["sidecars", "kohya", "classes", "uncaptioned"] | None = None
     caption_lines: Literal["whole", "alternatives"] = "whole"
     buckets: BucketSpec = "mar_256"
@@ -101,21 +105,14 @@ class ImageDataset(TableDataset):
 
     def open_source(self, option: str, split: str | None = None) -> ImageSource:
         """Indexes the value of `train`, `val` or `test`: by default, the split of that name."""
-        split = split or option
-        options, reading = self.options, self._read_options(split, own_columns=SIDES)
-        wanted = replace(
-            reading.wanted,
-            images=parse_extra_images(options.extra_images),
-            prompts=parse_prompt_columns(options.prompt_columns),
+        data, reading = getattr(self.options, option), self._reading(split or option)
+        return open_images(data, self.options.image_root, reading)
+
+    def remote_shards(self) -> list[FileToIndex]:
+        found = (
+            remote_shards(getattr(self.options, own), self._reading(own)) for own in self._given
         )
-        reading = replace(
-            reading,
-            pairs=isinstance(options, PairOptions),
-            wanted=wanted,
-            layout=options.layout,
-            caption_lines=options.caption_lines,
-        )
-        return open_images(getattr(options, option), options.image_root, reading)
+        return [shard for shards in found for shard in shards]
 
     def unused_split(self, name: str) -> Split:
         """One that lies beside the first split, and that no option asks for."""
@@ -135,6 +132,21 @@ class ImageDataset(TableDataset):
             self._bucketed(sources[name]) if name in given else None for name in Splits._fields
         )
         return self._with_columns(self._selected(*splits))
+
+    def _reading(self, split: str) -> ReadOptions:
+        options, reading = self.options, self._read_options(split, own_columns=SIDES)
+        wanted = replace(
+            reading.wanted,
+            images=parse_extra_images(options.extra_images),
+            prompts=parse_prompt_columns(options.prompt_columns),
+        )
+        return replace(
+            reading,
+            pairs=isinstance(options, PairOptions),
+            wanted=wanted,
+            layout=options.layout,
+            caption_lines=options.caption_lines,
+        )
 
     @property
     def _given(self) -> list[str]:

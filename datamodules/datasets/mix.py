@@ -18,6 +18,7 @@ from datamodules.plan.mixing import MixedSchedule
 from datamodules.plan.position import Fingerprint
 from datamodules.plan.schedules import Schedule
 from datamodules.sources.fields import LATENTS, TEXT_EMBEDS, ColumnField
+from datamodules.sources.indexing import FileToIndex
 
 _PASSED_ON = (
     "seed",
@@ -26,6 +27,8 @@ _PASSED_ON = (
     "max_bad_fraction",
     "exclude",
     "retry_seconds",
+    "storage_options",
+    "index_dir",
 )
 
 
@@ -34,7 +37,7 @@ class MixOptions(Options):
     """Sources by weight. Each batch comes from one of them, and `batch["source"]` says which.
 
     The mix's seed and workers apply to all. null_text_ratio, val_fraction, max_bad_fraction,
-    exclude and retry_seconds are each source's own, unless they are set here.
+    exclude and the storage's options are each source's own, unless they are set here.
 
     Args:
         sources: DataModules whose batches have the same keys.
@@ -111,6 +114,13 @@ class MixDataset(Dataset):
         weights = self.options.weights
         shares = [round(weight / sum(weights), 9) for weight in weights]
         return {**super().fingerprint, "weights": " + ".join(map(str, shares))}
+
+    def remote_shards(self) -> list[FileToIndex]:
+        return [shard for source in self.sources for shard in source.remote_shards()]
+
+    def forget_listings(self) -> None:
+        for source in self.sources:
+            source.forget_listings()
 
     def open_splits(self) -> Splits:
         splits = Splits({}, {}, {})

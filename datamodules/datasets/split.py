@@ -1,7 +1,10 @@
 """A split: its records, and how a step of them becomes a batch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +13,7 @@ import torch
 from datamodules.errors import BadRecord, DataError
 from datamodules.load.collate import Buffers, Collator, FreshBuffers
 from datamodules.load.context import Augmentation, BatchContext
-from datamodules.load.readers import Reader
+from datamodules.load.readers import Reader, Record
 from datamodules.load.sample import Sample, make_sample
 from datamodules.plan.buckets import Buckets
 from datamodules.plan.dealing import BucketedRecords, Records
@@ -47,6 +50,17 @@ class Split:
         size = self.records.sizes[bucket] if self.records.sizes else None
         return Step(np.array([[index]]), size, bucket, 0, 0)
 
+    def fetches(self, step: Step, rank: int, training: bool) -> list[Callable[[], Record]]:
+        """For each row of a batch, the reading of its record, which any thread may do."""
+        context, planned = (
+            BatchContext(step.size, step.epoch, training, self.augmentation),
+            _planned(step, rank),
+        )
+        return [
+            partial(self.reader.fetch, index, step.size, choices.view, choices.caption)
+            for index, choices in zip(planned.tolist(), context.choices(planned), strict=True)
+        ]
+
     def load(
         self,
         step: Step,
@@ -55,16 +69,20 @@ class Split:
         buffers: Buffers | None = None,
         *,
         stand_ins: bool = True,
+        fetched: Sequence[Future[Record]] = (),
     ) -> LoadedBatch:
-        """One rank's batch. Without `stand_ins`, a bad record is raised."""
+        """One rank's batch. Without `stand_ins`, a bad record is raised.
+
+        `fetched` are the results of `fetches`, if those were made ahead.
+        """
         context = BatchContext(step.size, step.epoch, training, self.augmentation)
-        is_real = step.indices[rank] != PADDING
-        planned = np.where(is_real, step.indices[rank], step.indices[0, 0])
+        is_real, planned = step.indices[rank] != PADDING, _planned(step, rank)
         collator = Collator(self.reader, context, len(planned), buffers or FreshBuffers())
         delivered, problems = [], dict[int, str]()
-        for index, choices in zip(planned.tolist(), context.choices(planned), strict=True):
+        for index, choices, own in zip_longest(planned.tolist(), context.choices(planned), fetched):
             try:
-                sample = make_sample(self.reader, index, context, choices)
+                record = own.result() if own else None
+                sample = make_sample(self.reader, index, context, choices, record)
             except BadRecord as error:
                 if not stand_ins:
                     raise
@@ -110,6 +128,10 @@ class Split:
                 drawn = among[np.argsort(lots[: len(among)])]
             in_step = np.isin(drawn, step.indices)
             yield from drawn[np.argsort(in_step, kind="stable")].tolist()
+
+
+def _planned(step: Step, rank: int) -> np.ndarray:
+    return np.where(step.indices[rank] == PADDING, step.indices[0, 0], step.indices[rank])
 
 
 def all_records(

@@ -58,7 +58,7 @@ class StoreDataset(PromptDataset):
 
     @cached_property
     def store(self) -> Store:
-        return Store(self._path(self.options.root))
+        return Store(self.path(self.options.root))
 
     @property
     def latent_scaling(self) -> LatentScaling:

@@ -7,7 +7,8 @@ from functools import lru_cache
 
 from datamodules.errors import gist
 from datamodules.io.failures import UnusableFile
-from datamodules.io.storage import DataPath, Version
+from datamodules.io.storage import DataPath
+from datamodules.io.versions import Version
 
 
 def read_member(archive: DataPath, name: str, most: int) -> bytes:

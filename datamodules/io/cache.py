@@ -15,14 +15,16 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 
 from filelock import FileLock
 
 from datamodules.errors import DataError
-from datamodules.io.storage import DataPath
+from datamodules.io.failures import RETRY_SECONDS
+from datamodules.io.local import LocalFile
+from datamodules.io.urls import is_url
 
 _VERSION = 4  # raise it when what is cached, or how it is read, changes
 _KEEP_SECONDS = 7 * 24 * 3600
@@ -36,17 +38,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "t2i-datamodules"
 
 
-def state_of(paths: Iterable[DataPath]) -> str:
-    """Changes when the version of one of the paths does. `same_state` needs it to stay as it is."""
-    digest = hashlib.sha256()
-    for path in paths:
-        digest.update(repr((str(path), tuple(path.version() or (0, 0, 0)))).encode())
-    return digest.hexdigest()
+def entry_of(purpose: str, source: str | None, state: str, options: object) -> Path:
+    """Where `cached` has it, or will."""
+    subject = cache_folder() / _short((_VERSION, purpose, str(source)))
+    return subject / f"{_short(state)}-{_short(options)}"
 
 
 def cached(
     purpose: str,
-    source: DataPath | None,
+    source: str | None,
     state: str,
     options: object,
     build: Callable[[Path], None],
@@ -55,14 +55,14 @@ def cached(
 
     A source of None is an object in memory, which is known by its state alone.
     """
-    subject = cache_folder() / _short((_VERSION, purpose, str(source)))
-    entry = subject / f"{_short(state)}-{_short(options)}"
+    entry = entry_of(purpose, source, state, options)
+    subject = entry.parent
     if not entry.is_dir():
         try:
             subject.mkdir(parents=True, exist_ok=True)
             with FileLock(subject / "lock"):
                 if not entry.is_dir():
-                    origin = {"version": _VERSION, "source": source and str(source)}
+                    origin = {"version": _VERSION, "source": source}
                     (subject / _ORIGIN).write_text(json.dumps(origin))
                     _build(entry, build)
         except OSError as error:
@@ -125,7 +125,8 @@ def _is_reachable(subject: Path) -> bool:
         return False
     if origin["version"] != _VERSION:
         return False
-    return origin["source"] is None or DataPath(origin["source"]).exists()
+    source = origin["source"]
+    return source is None or is_url(source) or LocalFile(source, RETRY_SECONDS).status() is not None
 
 
 def _state(entry: Path) -> str:

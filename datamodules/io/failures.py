@@ -2,6 +2,8 @@
 
 import errno
 import logging
+import math
+import random
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -14,6 +16,8 @@ T = TypeVar("T")
 
 RETRY_SECONDS = 60.0
 _LONGEST_PAUSE = 2.0
+_CHANCE = random.SystemRandom()  # so that readers which failed together do not return together
+_last_warning = -math.inf
 _ABSENT = {errno.ENOENT, errno.ENOTDIR}
 _REFUSED = {errno.EACCES, errno.EPERM, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG}
 
@@ -36,6 +40,15 @@ class UnusableFile(StorageError):
 
 class MissingFile(UnusableFile):
     """Storage answered that there is no such file."""
+
+
+class Changed(StorageError):
+    @classmethod
+    def at(cls, where: object) -> "Changed":
+        return cls(
+            f"{where} has changed since this run began. Put the earlier one back and resume, or "
+            "start again, which reads the new one."
+        )
 
 
 def failure(action: str, error: OSError) -> StorageError:
@@ -62,12 +75,11 @@ def patiently(action: Callable[[], T], seconds: float) -> T:
         return action()
     except Outage as error:
         outage = error
-    began, pause, has_warned = time.monotonic(), 0.01, False
+    began, pause = time.monotonic(), 0.01
     while (waited := time.monotonic() - began) < seconds:
-        if waited > 1 and not has_warned:
-            log.warning(f"{outage} Trying again for up to {seconds:g} s.")
-            has_warned = True
-        time.sleep(min(pause, seconds - waited))
+        if waited > 1:
+            _warn_now_and_then(f"{outage} Trying again for up to {seconds:g} s.")
+        time.sleep(min(pause * _CHANCE.uniform(0.5, 1), seconds - waited))
         pause = min(2 * pause, _LONGEST_PAUSE)
         try:
             return action()
@@ -79,6 +91,14 @@ def patiently(action: Callable[[], T], seconds: float) -> T:
         "raise retry_seconds to wait longer.",
         outage.cause,
     ) from outage
+
+
+def _warn_now_and_then(message: str) -> None:
+    """Dozens of reads may be waiting for the same thing."""
+    global _last_warning
+    if time.monotonic() > _last_warning + 20:
+        _last_warning = time.monotonic()
+        log.warning(message)
 
 
 def while_away(action: Callable[[], T], seconds: float, is_away: Callable[[], bool]) -> T:

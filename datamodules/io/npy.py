@@ -17,7 +17,8 @@ import numpy as np
 from datamodules.errors import BadRecord, gist
 from datamodules.io.failures import UnusableFile, as_bad_record
 from datamodules.io.limits import Limits
-from datamodules.io.storage import DataPath, TooLarge
+from datamodules.io.storage import DataPath
+from datamodules.io.versions import TooLarge
 from datamodules.io.witnesses import Witnesses
 
 

@@ -1,52 +1,43 @@
-"""The one way to users' data: list it, tell its version, and read it. Each waits out a failure."""
+"""The one way to users' data, on a disk or at a URL: list it, tell its version, and read it."""
 
 import fnmatch
-import io
 import os
-import stat
-from collections.abc import Callable, Iterator
+import posixpath
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import cached_property
 from typing import IO, Any, NamedTuple, TypeVar
+from urllib.parse import unquote
 
 import pyarrow as pa
 
-from datamodules.io.failures import (
-    RETRY_SECONDS,
-    MissingFile,
-    Outage,
-    UnusableFile,
-    failure,
-    patiently,
-    while_away,
-)
+from datamodules.io.clients.base import Refused
+from datamodules.io.failures import RETRY_SECONDS, MissingFile, UnusableFile, while_away
+from datamodules.io.local import LocalFile
+from datamodules.io.remote import RemoteFile, Servers
+from datamodules.io.threads import REQUESTS_AT_ONCE, map_in_threads
+from datamodules.io.urls import Url, is_url, is_web_link
+from datamodules.io.versions import Version
 
 T = TypeVar("T")
 
 _HIDDEN_FOLDERS = (".", "__MACOSX")
-_BUFFER_BYTES = 4096  # Python 3.14 would read 128 KB for each header or small image
+_MOST_LISTINGS, _DOWNLOADS_AT_ONCE = 100, 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Storage:
     """The user's settings for reaching data."""
 
     retry_seconds: float = RETRY_SECONDS
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    index_dir: str | None = field(default=None, repr=False)
+    web_links: bool = False
 
-
-class TooLarge(Exception):
-    """A file has more bytes than its reader allows, which knows what to say of that."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-
-
-class Version(NamedTuple):
-    """Changes when a file is written, or a folder gains or loses an entry."""
-
-    size: int
-    modified: int
-    changed: int  # unlike `modified`, no program can set it back
+    @cached_property
+    def servers(self) -> Servers:
+        return Servers(self.options, self.retry_seconds)
 
 
 class Listing(NamedTuple):
@@ -60,18 +51,33 @@ class Listing(NamedTuple):
 class DataPath:
     """A file or folder of data. It is no `os.PathLike`, so nothing can read it by another way."""
 
-    text: str
+    text: str  # it holds no secret
     storage: Storage = field(default=Storage(), compare=False, repr=False)
+    url: Url | None = field(default=None, compare=False, repr=False)
+    is_link: bool = field(default=False, compare=False, repr=False)  # to another web site
 
     @classmethod
     def of(cls, given: str | os.PathLike[str], storage: Storage | None = None) -> "DataPath":
-        """From a path as the user wrote it."""
-        return cls(os.path.abspath(os.path.expanduser(given)), storage or Storage())
+        """From a path or a URL as the user wrote it."""
+        text, storage = os.fspath(given), storage or Storage()
+        if text.startswith("file://") and "::" not in text:
+            text = unquote(text.removeprefix("file://"))
+        if is_url(text):
+            url = Url.parse(text)
+            return cls(url.text, storage, url)
+        return cls(os.path.abspath(os.path.expanduser(text)), storage)
 
     def __str__(self) -> str:
         return self.text
 
     def __truediv__(self, name: str) -> "DataPath":
+        """`name` may be absolute, or a URL."""
+        if is_url(name):
+            own = DataPath.of(name, self.storage)
+            is_near = self.url and own.url and self.url.origin == own.url.origin
+            return DataPath(own.text, self.storage, own.url, is_web_link(name) and not is_near)
+        if self.url and name and not name.startswith("/"):
+            return self._at(posixpath.normpath(posixpath.join("/", self.url.path, name)))
         return DataPath(os.path.join(self.text, name), self.storage) if name else self
 
     @property
@@ -88,32 +94,48 @@ class DataPath:
 
     @property
     def parent(self) -> "DataPath":
+        if self.url:
+            return self._at(posixpath.dirname(self.url.path))
         return DataPath(os.path.dirname(self.text), self.storage)
+
+    @property
+    def remote(self) -> RemoteFile | None:
+        storage = self.storage
+        if self.url is None:
+            return None
+        return RemoteFile(self.url, storage.servers, self.is_link, storage.web_links)
+
+    @property
+    def threads(self) -> int:
+        """How many reads of files like this one are worth making at once."""
+        if (remote := self.remote) is None:
+            return 0
+        return _DOWNLOADS_AT_ONCE if remote.goes_whole else REQUESTS_AT_ONCE
 
     def normalized(self) -> "DataPath":
         """Without any `..`."""
-        return DataPath(os.path.normpath(self.text), self.storage)
+        return self if self.url else DataPath(os.path.normpath(self.text), self.storage)
 
     def exists(self) -> bool:
-        return self._status() is not None
+        return self._file.status() is not None
 
     def is_file(self) -> bool:
-        return (status := self._status()) is not None and stat.S_ISREG(status.st_mode)
+        return (status := self._file.status()) is not None and status.is_file
 
     def is_folder(self) -> bool:
-        return (status := self._status()) is not None and stat.S_ISDIR(status.st_mode)
+        return (status := self._file.status()) is not None and status.is_folder
+
+    def may_be_folder(self) -> bool:
+        """A web server need not show its folders."""
+        return is_web_link(self.text) or self.is_folder()
 
     def version(self) -> Version | None:
         """None if there is nothing there."""
-        status = self._status()
-        return status and Version(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return status.version if (status := self._file.status()) else None
 
-    def listing(self, *, hidden: bool = False) -> Listing:
-        def entries() -> list[tuple[str, bool]]:
-            return sorted((entry.name, entry.is_dir()) for entry in os.scandir(self.text))
-
+    def listing(self, *, hidden: bool = False, and_below: bool = False) -> Listing:
         files, folders = [], []
-        for name, is_folder in self.attempt("list", entries):
+        for name, is_folder in sorted(self._file.entries(and_below=and_below)):
             if is_folder and (hidden or not name.startswith(_HIDDEN_FOLDERS)):
                 folders.append(name)
             elif not is_folder and (hidden or not name.startswith(".")):
@@ -125,9 +147,9 @@ class DataPath:
 
         With `keep_refused`, a sub-folder that may not be listed is given itself, with a slash.
         """
-        files, folders = self.listing()
+        files, folders = self.listing(and_below=True)
         yield from files
-        for folder in filter(self._leads_down, folders):
+        for folder in filter(self._file.leads_down, folders):
             try:
                 inside = (self / folder).walk(keep_refused=keep_refused)
                 yield from (f"{folder}/{name}" for name in inside)
@@ -143,14 +165,14 @@ class DataPath:
             files, folders = [first] * (not rest and (self / first).exists()), [first]
         else:
             try:
-                listing = self.listing(hidden=first.startswith("."))
+                listing = self.listing(hidden=first.startswith("."), and_below=bool(rest))
             except UnusableFile:
                 return []
             files, folders = (fnmatch.filter(names, first) for names in listing)
             files += folders
         if first == "**":
             found = self.glob(rest) if rest else files
-            folders, rest = list(filter(self._leads_down, folders)), pattern
+            folders, rest = list(filter(self._file.leads_down, folders)), pattern
         else:
             found = [] if rest else files
         for folder in folders if rest else ():
@@ -158,108 +180,46 @@ class DataPath:
         return sorted(found)
 
     def open(self) -> IO[bytes]:
-        return io.BufferedReader(_PatientFile(self), _BUFFER_BYTES)
+        return self._file.open()
 
     def read(self, offset: int = 0, length: int = -1, *, most: int | None = None) -> bytes:
         """A range of a file; by default, all of it. A file of over `most` bytes is TooLarge."""
-
-        def read_range() -> bytes:
-            file, size = _open(self.text)
-            with file:
-                if most is not None and size > most:
-                    raise TooLarge(size)
-                if offset:
-                    file.seek(offset)
-                return file.read(length)
-
-        return self.attempt("read", read_range)
+        return self._file.read(offset, length, most)
 
     def map(self) -> pa.Buffer:
-        """A file's bytes, memory-mapped. Unlike Python's mmap, it holds no file handle open."""
+        """A file's bytes, memory-mapped with no file handle open. A remote one is downloaded."""
+        return self._file.map()
 
-        def map_file() -> pa.Buffer:
-            with pa.memory_map(self.text) as file:
-                return file.read_buffer()
-
-        return self.attempt("read", map_file)
+    def on_disk(self) -> "DataPath":
+        """Itself, or a remote file's copy in the cache."""
+        return DataPath(remote.local().path, self.storage) if (remote := self.remote) else self
 
     def expecting(self, read: Callable[[], T]) -> T:
-        """What `read` gives, for a file that is known to exist: its absence is waited out too."""
-        return while_away(read, self.storage.retry_seconds, lambda: True)
+        """What `read` gives, for a file that is known to exist. A mount's absence is waited out."""
+        return while_away(read, self.storage.retry_seconds, lambda: self.url is None)
 
-    def attempt(self, verb: str, action: Callable[[], T]) -> T:
-        """Runs a call to the system on this path, and turns its OSError into a StorageError."""
+    @property
+    def _file(self) -> LocalFile | RemoteFile:
+        return self.remote or LocalFile(self.text, self.storage.retry_seconds)
 
-        def translated() -> T:
-            try:
-                if "\0" in self.text:
-                    raise FileNotFoundError(0, "No such file or directory")
-                return action()
-            except OSError as error:
-                raise failure(f"{verb} {self}", error) from error
-
-        return patiently(translated, self.storage.retry_seconds)
-
-    def _status(self) -> os.stat_result | None:
-        try:
-            return self.attempt("reach", lambda: os.stat(self.text))
-        except (UnusableFile, UnicodeError):
-            return None
-
-    def _leads_down(self, folder: str) -> bool:
-        """False for a link back up, which would be followed for ever."""
-        here = Path(self.text).resolve()
-        return not here.is_relative_to((here / folder).resolve())
+    def _at(self, path: str) -> "DataPath":
+        assert self.url is not None
+        url = self.url.at(path.lstrip("/"))
+        return DataPath(url.text, self.storage, url, self.is_link)
 
 
-def _open(path: str) -> tuple[Any, int]:
-    """The file and its size. A device or a pipe is refused, since it may never end."""
-    file = open(path, "rb", _BUFFER_BYTES, opener=_without_waiting)  # noqa: SIM115
-    status = os.fstat(file.fileno())
-    if not stat.S_ISREG(status.st_mode):
-        file.close()
-        raise UnusableFile(f"Cannot read {path}: it is not a plain file.", "not a plain file")
-    return file, status.st_size
+def list_folders_of(paths: Iterable[DataPath]) -> None:
+    """So that the versions of remote files need no request for each, where listings tell them."""
+    folders = {path.parent for path in paths if path.url and not is_web_link(path.text)}
+    for folder in folders if len(folders) <= _MOST_LISTINGS else ():
+        with suppress(UnusableFile, Refused):  # some credentials only allow reading
+            assert folder.remote is not None
+            folder.remote.listed()
 
 
-def _without_waiting(path: str, flags: int) -> int:
-    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
-
-
-class _PatientFile(io.RawIOBase):
-    """After a failure it opens the file again, and goes on where it was."""
-
-    def __init__(self, path: DataPath) -> None:
-        self._path, self._position = path, 0
-        self._file: io.BufferedReader | None = None
-        self._file, self._size = path.attempt("read", lambda: _open(path.text))
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        count = patiently(lambda: self._read_into(buffer), self._path.storage.retry_seconds)
-        self._position += count
-        return count
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
-        super().close()
-
-    def _read_into(self, buffer: Any) -> int:
-        try:
-            self._file = self._file or _open(self._path.text)[0]
-            self._file.seek(self._position)
-            return self._file.readinto(buffer)
-        except OSError as error:
-            self._file = None
-            found = failure(f"read {self._path}", error)
-            raise Outage(str(found), found.cause) from error
+def versions_of(paths: list[DataPath]) -> list[Version | None]:
+    if len(paths) > 1:
+        list_folders_of(paths)
+    return list(
+        map_in_threads(DataPath.version, paths, paths[0].threads if paths else 0, waits=True)
+    )

@@ -10,7 +10,8 @@ import numpy as np
 
 from datamodules.errors import DataError
 from datamodules.io.limits import Limits
-from datamodules.io.storage import DataPath, TooLarge
+from datamodules.io.storage import DataPath
+from datamodules.io.versions import TooLarge
 
 _BLOCK_BYTES = 1 << 21
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
@@ -27,7 +28,7 @@ _JSON = json.JSONDecoder(
 
 def head(path: DataPath) -> str:
     """The start of a file, good enough to guess its layout by."""
-    if not path.is_file():
+    if not path.url and not path.is_file():
         return ""
     start = path.read(0, 1 << 16)
     return start.decode(json.detect_encoding(start), "ignore")

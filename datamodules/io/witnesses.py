@@ -26,7 +26,7 @@ class Witnesses:
 
     def __init__(self, paths: Iterable[DataPath]) -> None:
         by_folder = defaultdict(list)
-        for path in dict.fromkeys(paths):
+        for path in dict.fromkeys(path for path in paths if not path.url):
             by_folder[str(path.parent)].append(path)
         self._by_folder: dict[str, list[DataPath]] = {}
         for folder, files in by_folder.items():
@@ -38,6 +38,8 @@ class Witnesses:
 
     def reading(self, path: DataPath, read: Callable[[], T]) -> T:
         """What `read` gives. UnusableFile comes out of it only if the fault is the file's own."""
+        if path.url:  # a server tells the two apart itself
+            return read()
         return while_away(read, path.storage.retry_seconds, lambda: self._is_away(path))
 
     def _is_away(self, path: DataPath) -> bool:

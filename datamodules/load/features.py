@@ -23,6 +23,10 @@ class FeatureReader(Reader):
     resolution: int = 0  # of the pixels, if the source has pictures
     fixed_caption = -1  # as in CrossFlow's test order
 
+    @property
+    def is_remote(self) -> bool:  # type: ignore[override]
+        return self.source.is_remote
+
     def record(self, index: int) -> "FeatureRecord":
         return FeatureRecord(self.source, index, (self.resolution, self.resolution))
 

@@ -1,6 +1,7 @@
 """Records whose images are decoded: with text, or in pairs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -24,6 +25,17 @@ class ImageReader(PromptReader):
     def record(self, index: int) -> "ImageRecord":
         return ImageRecord(self.source, index, self.decoding)
 
+    @cached_property
+    def is_remote(self) -> bool:  # type: ignore[override]
+        return any(indexed.is_remote for indexed in self.source.indexes)
+
+    def fetch(self, index: int, size: Size | None, view: View, lot: float | None) -> "ImageRecord":
+        """Its images are decoded later, one at a time, since they are many times larger then."""
+        record = self.record(index)
+        if self.source.is_fetched(index):
+            record.keep_pictures()
+        return record
+
     def conventions(self) -> dict[str, object]:
         return {"class folders": self.source.classes, **super().conventions()}
 
@@ -35,6 +47,10 @@ class ImageRecord(PromptRecord):
         super().__init__(source, index)
         self._decoding, self.label = decoding, source.label(index)
         self._first_size: Size | None = None
+        self._pictures: list[Picture] = []
+
+    def keep_pictures(self) -> None:
+        self._pictures = list(map(self._picture, range(len(self._source.fields.images))))
 
     def image(self, slot: int, size: Size | None, view: View) -> dict[str, np.ndarray]:
         assert size is not None
@@ -80,6 +96,8 @@ class ImageRecord(PromptRecord):
         return self._first_size or size_if_readable(self._picture(0), self._source.limits)
 
     def _picture(self, slot: int) -> Picture:
+        if self._pictures:
+            return self._pictures[slot]
         try:
             return self._source.picture(self._index, slot)
         except BadRecord as error:

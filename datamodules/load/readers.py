@@ -1,7 +1,9 @@
 """What the sample step needs of each kind of data: images, a feature set or a store."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -57,9 +59,21 @@ class Reader(ABC):
     # Whether it decodes or unpickles. If it only copies, handing a batch over from a worker
     # process would be most of the cost, and threads do the work.
     decodes = True
+    is_remote = False  # its records should be fetched ahead
 
     @abstractmethod
     def record(self, index: int) -> Record: ...
+
+    def fetch(self, index: int, size: Size | None, view: View, lot: float | None) -> Record:
+        """The record, with all that will be asked of it in memory. `lot` draws its caption."""
+        record = self.record(index)
+        slots = range(len(self.source.fields.images))
+        numbers = range(record.caption_count) if lot is None else [drawn_caption(record, lot)]
+        return _Fetched(
+            record,
+            [record.image(slot, size, view) for slot in slots],
+            {number: record.text(number) for number in numbers},
+        )
 
     @abstractmethod
     def empty_text(self) -> Text | None:
@@ -68,3 +82,30 @@ class Reader(ABC):
     @abstractmethod
     def conventions(self) -> dict[str, object]:
         """What gives its numbers their meaning, such as a tokenizer. A mix must agree on these."""
+
+
+def drawn_caption(record: Record, lot: float) -> int:
+    """The number of the caption that a lot in [0, 1) falls on."""
+    if (weights := record.caption_weights) is None:
+        return int(lot * record.caption_count)
+    borders = list(accumulate(weights))
+    return bisect_right(borders[:-1], lot * borders[-1])
+
+
+class _Fetched:
+    def __init__(
+        self, record: Record, images: list[dict[str, np.ndarray]], texts: dict[int, Text]
+    ) -> None:
+        self.caption_count, self.caption_weights = record.caption_count, record.caption_weights
+        self.columns, self.label, self.image_origin = (
+            record.columns,
+            record.label,
+            record.image_origin,
+        )
+        self._images, self._texts = images, texts
+
+    def image(self, slot: int, size: Size | None, view: View) -> dict[str, np.ndarray]:
+        return self._images[slot]
+
+    def text(self, number: int) -> Text:
+        return self._texts[number]

@@ -1,20 +1,24 @@
 """From one record to one sample, for every kind of data."""
 
-from bisect import bisect_right
-from itertools import accumulate
 from typing import Any
 
 from datamodules.load.context import BatchContext, Choices
-from datamodules.load.readers import Reader, Record
+from datamodules.load.readers import Reader, Record, drawn_caption
 from datamodules.load.transforms import TransformCall
 from datamodules.sources.fields import PIXELS, Text
 
 Sample = dict[str, Any]  # one row of a batch, by batch key
 
 
-def make_sample(reader: Reader, index: int, context: BatchContext, choices: Choices) -> Sample:
+def make_sample(
+    reader: Reader,
+    index: int,
+    context: BatchContext,
+    choices: Choices,
+    fetched: Record | None = None,
+) -> Sample:
     """Raises BadRecord if a part of the record cannot be read."""
-    fields, record = reader.source.fields, reader.record(index)
+    fields, record = reader.source.fields, fetched or reader.record(index)
     sample: Sample = {"text_dropped": choices.dropped}
     if fields.columns:
         sample.update(record.columns)
@@ -44,14 +48,6 @@ def make_sample(reader: Reader, index: int, context: BatchContext, choices: Choi
     if fields.has_labels:
         sample["labels"] = record.label
     return sample
-
-
-def drawn_caption(record: Record, lot: float) -> int:
-    """The number of the caption that a lot in [0, 1) falls on."""
-    if (weights := record.caption_weights) is None:
-        return int(lot * record.caption_count)
-    borders = list(accumulate(weights))
-    return bisect_right(borders[:-1], lot * borders[-1])
 
 
 def transformed(text: Text, reader: Reader, index: int, context: BatchContext) -> Text:

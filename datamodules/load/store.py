@@ -16,11 +16,13 @@ from t2i_tokenizers.prompts import PromptTokenizer
 class StoreReader(Reader):
     source: StoredSplit
     decodes = False
+    _empty: Text | None
 
     def __init__(self, source: StoredSplit, tokenizer: PromptTokenizer | None = None) -> None:
         info, self.tokenizer = source.store.info, tokenizer
         self.source, self.fixed_caption = source, source.fixed_caption
         self.latent_scaling = info.latent_scaling
+        self.is_remote, self._empty = bool(source.store.root.url), None
 
     def record(self, index: int) -> "StoredRecord":
         starts = self.source.prompt_starts
@@ -29,7 +31,9 @@ class StoreReader(Reader):
 
     def empty_text(self) -> Text | None:
         store = self.source.store
-        return None if store.info.empty_prompt is None else store.text(store.info.empty_prompt)
+        if self._empty is None and store.info.empty_prompt is not None:
+            self._empty = store.text(store.info.empty_prompt)
+        return self._empty
 
     def conventions(self) -> dict[str, object]:
         encoders = self.source.store.info.encoders

@@ -20,6 +20,7 @@ from datamodules.datasets.split import Split
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError, require
 from datamodules.io.notices import warn
+from datamodules.io.urls import hide_in_options
 from datamodules.load.batch import DRAWS, Batch, image_suffixes, is_mask
 from datamodules.modules.hyperparameters import as_plain, refuse_left_out
 from datamodules.modules.loaders import LightningTrainLoader, TrialLoader
@@ -99,7 +100,10 @@ class BaseDataModule(Options, LightningDataModule):
     def prepare_data(self) -> None:
         """Builds any index now: Lightning lets the other ranks wait here without a time limit."""
         with suppress(DataError):  # `setup` raises it, on all ranks together
-            _ = self.open_dataset().splits
+            dataset = self.open_dataset()
+            # The ranks share the reading of remote shards, in `setup`.
+            if not (self.trainer and self.trainer.world_size > 1 and dataset.remote_shards()):
+                _ = dataset.splits
 
     def setup(self, stage: str = "fit") -> None:
         dataset = self.open_dataset()
@@ -128,7 +132,7 @@ class BaseDataModule(Options, LightningDataModule):
 
     def teardown(self, stage: str = "fit") -> None:
         for fetcher in self._fetchers:
-            fetcher.workers.close()
+            fetcher.close()
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown()
@@ -216,7 +220,7 @@ class BaseDataModule(Options, LightningDataModule):
         saved = super().hparams
         if not super().hparams_initial:
             arguments = inspect.signature(type(self)).parameters
-            options = as_plain(self.option_values())
+            options = hide_in_options(as_plain(self.option_values()))
             saved.update({name: value for name, value in options.items() if name in arguments})
         return saved  # type: ignore[return-value]
 
@@ -224,10 +228,10 @@ class BaseDataModule(Options, LightningDataModule):
     def hparams_initial(self) -> AttributeDict:
         """What loggers get. Lightning refuses a name that the model has too; that gets a prefix."""
         if saved := super().hparams_initial:
-            return saved
+            return AttributeDict(hide_in_options(saved))
         model = self.trainer.lightning_module if self.trainer else None
         taken = model.hparams_initial if model else {}
-        options = as_plain(self.option_values())
+        options = hide_in_options(as_plain(self.option_values()))
         return AttributeDict({f"data.{n}" if n in taken else n: v for n, v in options.items()})
 
     def _report_worst_crop(self, dataset: Dataset) -> None:

@@ -12,9 +12,10 @@ from dataclasses import replace
 from inspect import signature
 from typing import Any, TypeVar
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 from datamodules.datasets.stream import TrainingStream
+from datamodules.io.urls import hide_in_options
 from datamodules.load.batch import Batch
 from datamodules.plan.position import Position, find_state
 from datamodules.runtime.loaders import TrainLoader
@@ -158,6 +159,9 @@ class TrainerProgress(Callback):
     ) -> None:
         if state := find_state(checkpoint):
             state.update(self._own_state())
+        key = LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY
+        if key in checkpoint:  # a subclass's `save_hyperparameters` keeps them as they were given
+            checkpoint[key] = hide_in_options(checkpoint[key])
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from datamodules.errors import BadRecord
+from datamodules.io.threads import map_in_threads
 from datamodules.pack.database import Place
 from datamodules.pack.items import DatasetItems, Item
-from datamodules.runtime.workers import map_in_threads
 from datamodules.sources.fields import LATENTS, MOMENTS, PIXELS, TEXT_MASK
 from datamodules.store.shards import RAGGED, STARTS, narrowed, serialize
 from datamodules.store.writer import StoreWriter

@@ -7,9 +7,9 @@ import numpy as np
 from tqdm import tqdm
 
 from datamodules.io.storage import DataPath
+from datamodules.io.threads import map_in_threads
 from datamodules.pack.database import Place
 from datamodules.pack.items import EXTRAS, DatasetItems
-from datamodules.runtime.workers import map_in_threads
 from datamodules.store.shards import KEYS, is_intact, tensors_in
 from datamodules.store.writer import StoreWriter
 

@@ -7,9 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tqdm import tqdm
-
 from datamodules.errors import DataError
+from datamodules.io.versions import readable
 from datamodules.pack.database import TEXTS, PackDatabase
 from datamodules.pack.encode import ShardMaker
 
@@ -55,7 +54,3 @@ def announced(
         )
     if size > free:
         raise DataError(f"{root} has too little room. Make some, or use --dtype float16.")
-
-
-def readable(size: int) -> str:
-    return tqdm.format_sizeof(size, "B")

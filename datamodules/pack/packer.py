@@ -14,13 +14,14 @@ from datamodules.datasets.base import Dataset
 from datamodules.datasets.description import log_splits
 from datamodules.errors import DataError
 from datamodules.io.storage import DataPath
+from datamodules.io.versions import readable
 from datamodules.pack.database import PackDatabase, Place
 from datamodules.pack.encode import ShardMaker
 from datamodules.pack.encoders import Settings
 from datamodules.pack.hashing import hash_records, hashing_tasks, stored_items
 from datamodules.pack.indexes import Indexer
 from datamodules.pack.items import DatasetItems, Item
-from datamodules.pack.jobs import Job, announced, make_jobs, readable
+from datamodules.pack.jobs import Job, announced, make_jobs
 from datamodules.pack.rank_group import RankGroup
 from datamodules.pack.recipe import recipe_of
 from datamodules.runtime import ranks
@@ -101,6 +102,7 @@ def _keep_encoders(root: Path, items: DatasetItems) -> None:
 def _shard_maker(items: DatasetItems, writer: StoreWriter, cores: int) -> ShardMaker:
     options = items.dataset.options
     threads = min(cores, 8) if options.num_workers is None else options.num_workers
+    threads = max(threads, 16) if items.first.reader.is_remote else threads
     return ShardMaker(items, writer, options.batch_size, threads)
 
 

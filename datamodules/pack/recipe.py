@@ -16,6 +16,7 @@ from datamodules.datasets.images import ImageOptions, PairOptions
 from datamodules.datasets.split import Split
 from datamodules.errors import BadRecord, DataError, gist
 from datamodules.io.configs import data_section
+from datamodules.io.urls import hide_in_options
 from datamodules.pack.encoders import Settings
 from datamodules.pack.hashing import hash_records, hashing_tasks
 from datamodules.pack.items import EXTRAS, DatasetItems
@@ -45,7 +46,7 @@ def recipe_of(
         "config": config and {"path": config, "arguments": _arguments_in(config)},
     }
     with contextlib.suppress(TypeError):  # an object, such as a data set, that JSON cannot hold
-        recipe["source"] = json.loads(json.dumps(source, default=os.fspath))
+        recipe["source"] = json.loads(json.dumps(hide_in_options(source), default=os.fspath))
     return recipe
 
 
@@ -122,6 +123,9 @@ def _source(source: dict[str, Any] | None) -> Dataset:
         raise DataError(  # a store is data, and a transform is code
             "It was packed with a transform. Name the config: t2i check STORE --data CONFIG."
         )
+    if "://" in json.dumps(arguments):  # or a store could send the user's credentials anywhere
+        raise DataError("It was packed from a URL. Name the config: t2i check STORE --data CONFIG.")
+    arguments.pop("index_dir", None)
     return _SOURCES[name](**arguments).open_dataset()
 
 

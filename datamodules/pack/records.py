@@ -7,8 +7,8 @@ import numpy as np
 from datamodules.datasets.split import Split
 from datamodules.load.context import BatchContext, Choices
 from datamodules.load.geometry import View
-from datamodules.load.readers import ImageOrigin
-from datamodules.load.sample import drawn_caption, make_sample, transformed
+from datamodules.load.readers import ImageOrigin, drawn_caption
+from datamodules.load.sample import make_sample, transformed
 from datamodules.sources.fields import DECODED, PIXELS, ImageField, Text
 
 

@@ -16,11 +16,13 @@ from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError
 from datamodules.load.batch import Batch
 from datamodules.load.collate import Buffers
+from datamodules.load.readers import Record
 from datamodules.plan.steps import Plan, Step
 from datamodules.runtime import ranks
 from datamodules.runtime.bad_records import BadRecordCounter
 from datamodules.runtime.lookalike import DataLoaderLookalike
 from datamodules.runtime.progress import OwnProgress, Progress
+from datamodules.runtime.read_ahead import ReadAhead, Task, tasks_with_windows
 from datamodules.runtime.workers import Workers
 
 _MOST_PROCESSES, _MOST_THREADS = 16, 4
@@ -44,12 +46,19 @@ class _LoadStep:
     rank: int
     training: bool
     is_mix: bool
+    read_ahead: ReadAhead
 
-    def __call__(self, step: Step, buffers: Buffers) -> LoadedBatch:
-        loaded = self.splits[step.source].load(step, self.rank, self.training, buffers)
+    def __call__(self, task: Task, buffers: Buffers) -> LoadedBatch:
+        step, fetched = task.step, self.read_ahead.take(task, self._fetches) if task.window else ()
+        split = self.splits[step.source]
+        loaded = split.load(step, self.rank, self.training, buffers, fetched=fetched)
         if self.is_mix:
             loaded.batch["source"] = torch.full_like(loaded.batch["indices"], step.source)
         return loaded
+
+    def _fetches(self, step: Step) -> list[Callable[[], Record]]:
+        split = self.splits[step.source]
+        return split.fetches(step, self.rank, self.training) if split.reader.is_remote else []
 
 
 class BatchFetcher:
@@ -66,16 +75,23 @@ class BatchFetcher:
     ) -> None:
         """`deliver` is applied to each batch, in the consumer's thread."""
         has_transforms = any(split.augmentation.has_transforms for split in splits.values())
+        self._is_remote = any(split.reader.is_remote for split in splits.values())
         count, processes = dataset.options.num_workers, True
         if count is None:
-            processes = has_transforms or any(split.reader.decodes for split in splits.values())
+            decodes = any(split.reader.decodes for split in splits.values())
+            processes = has_transforms or decodes or self._is_remote
             count = min(placement.cores, _MOST_PROCESSES if processes else _MOST_THREADS)
-        load = _LoadStep(splits, placement.rank, training, dataset.is_mix)
+        self._read_ahead, self._sweeps = ReadAhead(), 0
+        load = _LoadStep(splits, placement.rank, training, dataset.is_mix, self._read_ahead)
         self.workers = Workers(load, count, processes, placement.pin_to, not has_transforms)
         self.bad_records, self.seconds_waited = bad_records, 0.0
         self._splits, self._knows_ranks = splits, ranks.is_distributed()
         self.record_count = sum(len(split.records) for split in splits.values())
         self._deliver = deliver
+
+    def close(self) -> None:
+        self.workers.close()
+        self._read_ahead.close()
 
     def batches(self, plan: Plan) -> Iterator[Batch]:
         if ranks.place()[1] > 1 and not self._knows_ranks:
@@ -84,7 +100,11 @@ class BatchFetcher:
                 "same batches. Pass the DataModule: trainer.fit(model, datamodule=data)."
             )
         asked = time.perf_counter()
-        results = self.workers.map(plan)
+        tasks: Iterator[Task] = map(Task, plan)
+        if self._is_remote:
+            self._sweeps += 1
+            tasks = tasks_with_windows(plan, self._sweeps, self.workers.process_count() or 1)
+        results = self.workers.map(tasks)
         for (batch, problems), step in zip(results, plan, strict=True):
             self.bad_records.add(self._splits[step.source], step.source, problems)
             self.seconds_waited += time.perf_counter() - asked

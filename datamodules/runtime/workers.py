@@ -8,9 +8,7 @@ import sys
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -19,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from datamodules.errors import DataError
+from datamodules.io.threads import map_in_threads
 from datamodules.load.collate import Buffers
 from datamodules.runtime.buffers import (
     PREFETCH,
@@ -33,25 +32,6 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _INHERITED: list[object] = []
-
-
-def map_in_threads(
-    function: Callable[[Task], Result], tasks: Iterable[Task], count: int
-) -> Iterator[Result]:
-    """With no threads, the work is done in the caller's."""
-    if not count:
-        yield from map(function, tasks)
-        return
-    threads, pending = ThreadPoolExecutor(count), deque[Future[Result]]()
-    try:
-        for task in tasks:
-            pending.append(threads.submit(function, task))
-            if len(pending) > count + 1:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
 
 
 @dataclass(eq=False)
@@ -73,9 +53,14 @@ class Workers(Generic[Task, Result]):
         # queues first, and then waits five seconds for each worker.
         weakref.finalize(self, _release, self._started, os.getpid())
 
-    def map(self, tasks: Iterable[Task]) -> Iterator[Result]:
+    def process_count(self) -> int:
+        """They take the tasks in turn. It is 0 if the work is done in this one."""
         # Even with no batch in /dev/shm, processes keep their locks there.
-        if self.count and self.processes and (self._started or has_room_in_shm(1 << 20)):
+        is_possible = self.count and self.processes and (self._started or has_room_in_shm(1 << 20))
+        return self.count if is_possible else 0
+
+    def map(self, tasks: Iterable[Task]) -> Iterator[Result]:
+        if self.process_count():
             return self._in_processes(tasks)
         return map_in_threads(self._run_here, tasks, self.count if self.may_use_threads else 0)
 

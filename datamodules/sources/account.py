@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from datamodules.io.urls import hide_in_text
+
 EXAMPLES = 3  # that are kept for each reason
 
 
@@ -35,7 +37,7 @@ class Account:
         if count:
             own = self.left_out.setdefault(reason, LeftOut(remedy=remedy))
             own.count += count
-            own.examples += examples[: EXAMPLES - len(own.examples)]
+            own.examples += map(hide_in_text, examples[: EXAMPLES - len(own.examples)])
 
     def note(self, text: str) -> None:
         _add(self.notes, text)

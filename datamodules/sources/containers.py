@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from datamodules.io.failures import UnusableFile
-from datamodules.io.storage import DataPath, Version
+from datamodules.io.failures import UnusableFile, as_bad_record
+from datamodules.io.storage import DataPath
+from datamodules.io.versions import Version
 from datamodules.sources.headers import Picture
 from datamodules.sources.records import ImageRef
 
@@ -33,3 +34,18 @@ class FileContainer:
         if self.watched.version() != self.version:  # afterwards, to see a change during the read
             raise Outdated
         return content
+
+
+@dataclass(frozen=True)
+class RemoteShard:
+    """Unlike one on a disk, it is not indexed again in mid-run: every worker would download it."""
+
+    path: DataPath
+    version: Version | None
+
+    def read(self, ref: ImageRef) -> bytes:
+        assert self.path.remote is not None
+        try:
+            return self.path.remote.read_of(self.version, ref.offset, ref.length)
+        except UnusableFile as error:
+            raise as_bad_record(error) from error

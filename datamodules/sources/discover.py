@@ -1,5 +1,6 @@
 """From the value of `train=` or `val=` to a source, with an account of all that was passed over."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,15 +10,20 @@ from posixpath import dirname
 from tqdm import tqdm
 
 from datamodules.errors import DataError
+from datamodules.io.cache import cache_folder
 from datamodules.io.failures import while_away
-from datamodules.io.storage import DataPath
+from datamodules.io.notices import notice
+from datamodules.io.storage import DataPath, versions_of
+from datamodules.io.threads import SHARDS_AT_ONCE, map_in_threads
+from datamodules.io.urls import is_url
+from datamodules.io.versions import readable
 from datamodules.sources.account import Account
-from datamodules.sources.file_kinds import is_image, leave_out_unread, stem_of
+from datamodules.sources.file_kinds import is_image, is_shard, leave_out_unread, stem_of
 from datamodules.sources.find import Found, find_in
 from datamodules.sources.images import ImageSource
 from datamodules.sources.index import NoRecords
 from datamodules.sources.indexed import IndexedFile
-from datamodules.sources.indexing import index_file, index_folder
+from datamodules.sources.indexing import FileToIndex, index_file, index_folder
 from datamodules.sources.layouts import dataset, keyed
 from datamodules.sources.patterns import expand
 from datamodules.sources.records import Folder, ReadOptions
@@ -36,10 +42,18 @@ from datamodules.sources.table import TableSource
 def open_images(data: object, image_root: str | Path | None, options: ReadOptions) -> ImageSource:
     """`data` is a file, a folder, a glob, a map-style data set, or a list of those."""
     root = None if image_root is None else DataPath.of(image_root, options.storage)
-    if root is not None and not root.is_folder():
+    if root is not None and not root.may_be_folder():
         raise DataError(f"image_root {root} is not a folder. Check the path.")
     discovery = _Discovery(options, root)
     return ImageSource(discovery.indexes(data), discovery.account)
+
+
+def remote_shards(data: object, options: ReadOptions) -> list[FileToIndex]:
+    """Those whose index is all that a node needs of them, so that one rank can make it for all."""
+    urls = [given for given in _listed(data) if isinstance(given, str) and is_url(given)]
+    items = (item for url in urls for item, _ in _Discovery(options, None).items(url))
+    shards = (item for item in items if isinstance(item, DataPath) and item.suffix == ".tar")
+    return [FileToIndex(own, options) for own in shards if own.remote and not own.remote.goes_whole]
 
 
 def open_prompts(data: object, options: ReadOptions) -> TableSource:
@@ -57,9 +71,10 @@ class _Discovery:
     account: Account = field(default_factory=Account)
 
     def indexes(self, data: object) -> list[IndexedFile]:
-        items = [item for given in _listed(data) for item in self._items(given)]
+        items = [item for given in _listed(data) for item in self.items(given)]
         empty = DataError(f"{self.options.split}= is an empty list. Name at least one file.")
         indexed: list[tuple[IndexedFile, Found | None]] = []
+        self._index_remote_files([item for item, _ in items if isinstance(item, DataPath)])
         for item, found in tqdm(items, "Indexing", unit="file", delay=1, disable=len(items) < 2):
             try:
                 indexed.append((self._index(item, found), found))
@@ -76,7 +91,7 @@ class _Discovery:
                 self._account_for_rest(found, [own for own, at in indexed if at is found])
         return [own for own, _ in indexed]
 
-    def _items(self, given: object) -> Iterator[tuple[object, Found | None]]:
+    def items(self, given: object) -> Iterator[tuple[object, Found | None]]:
         """What is to be indexed, each with the search of a folder that found it."""
         options = self.options
         if not isinstance(given, str | os.PathLike):
@@ -99,6 +114,26 @@ class _Discovery:
                 is_away=lambda: not path.exists(),  # noqa: B023
             )
             yield from ((item, found) for item in found.items)
+
+    def _index_remote_files(self, paths: list[DataPath]) -> None:
+        """Several at once, into the cache, where they are then found."""
+        paths = [path for path in paths if path.url and is_shard(path.name)]
+        versions_of(paths)
+        files = [FileToIndex(path, self.options) for path in paths]
+        if not (files := [own for own in files if not own.entry.is_dir()]):
+            return
+        size = sum(max(0, (own.path.version() or [0])[0]) for own in files)
+        is_copied = any(
+            own.path.suffix != ".tar" or own.path.text.startswith("hf:") for own in files
+        )
+        action = f"copied into {cache_folder()}" if is_copied else "read once, for their index"
+        notice(
+            f"{len(files):,} files of {readable(size)} are {action}.",
+            logging.WARNING if is_copied else logging.INFO,
+        )
+        done = map_in_threads(FileToIndex.index, files, SHARDS_AT_ONCE, waits=True)
+        for _ in tqdm(done, "Indexing", len(files), unit="file", delay=1):
+            pass
 
     def _index(self, item: object, found: Found | None) -> IndexedFile:
         options = self.options

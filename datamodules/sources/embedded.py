@@ -16,7 +16,7 @@ from datamodules.io.cache import same_state
 from datamodules.io.limits import Limits
 from datamodules.io.storage import DataPath
 from datamodules.sources.headers import size_if_readable
-from datamodules.sources.records import ImageRef
+from datamodules.sources.records import UNKNOWN, ImageRef
 
 IMAGES, INDEX = "images", "index"  # in a cache entry
 
@@ -29,7 +29,7 @@ class EmbeddedImages:
         self._file: IO[bytes] | None = None
         self._offsets: dict[str, int] = {}  # by cell
 
-    def keep(self, image: bytes, column: str, row: int) -> ImageRef:
+    def keep(self, image: bytes, column: str, row: int, needs_size: bool) -> ImageRef:
         if self._file is None:
             self._link_to_earlier_copy()
             self._file = self._path.open("ab")
@@ -37,7 +37,7 @@ class EmbeddedImages:
         if cell not in self._offsets:
             self._offsets[cell] = self._file.tell()
             self._file.write(image)
-        size = size_if_readable(image, self._limits)
+        size = size_if_readable(image, self._limits) if needs_size else UNKNOWN
         return ImageRef(cell, self._offsets[cell], len(image), size)
 
     def close(self) -> None:

@@ -50,6 +50,7 @@ class FeatureFiles(Protocol):
 
 class FeatureSource(Source):
     images: ImageSource | None = None  # the same records' pictures, if they are to be loaded
+    is_remote: bool
 
     @abstractmethod
     def open(self, index: int) -> FeatureFiles: ...

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from posixpath import basename, dirname, relpath
 
 from datamodules.errors import DataError
+from datamodules.io.indexes import SHARED_SUFFIX
 from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath
 from datamodules.io.text import head
@@ -54,7 +55,8 @@ class Found:
 
 def find_in(folder: DataPath, options: ReadOptions) -> Found:
     search = _Search(Found(folder), options)
-    search.look_in("", list(folder.walk(keep_refused=True)), outside=[])
+    files = [name for name in folder.walk(keep_refused=True) if not name.endswith(SHARED_SUFFIX)]
+    search.look_in("", files, outside=[])
     return search.found
 
 

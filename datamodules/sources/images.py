@@ -58,6 +58,10 @@ class ImageSource(TableSource):
             except Outdated:
                 self.indexes[bisect_right(self._starts, index) - 1] = indexed.renewed()
 
+    def is_fetched(self, index: int) -> bool:
+        """Whether this record's images come from a server."""
+        return self._locate(index)[0].is_remote
+
     def label(self, index: int) -> int:
         if not self.fields.has_labels:
             return -1

@@ -17,10 +17,13 @@ from datamodules.sources.records import WEIGHTS, IndexRow, ReadContext, to_colum
 IndexRows = Iterable[IndexRow | pa.RecordBatch]  # a reader may give whole columns where it can
 
 
-def write_index(records: IndexRows, context: ReadContext, sink: IO[bytes]) -> str:
+def write_index(records: IndexRows, context: ReadContext, sink: IO[bytes], *, is_kept: bool) -> str:
     """Writes an Arrow stream to `sink`, a piece at a time, and returns the digest."""
     digest, writer = _Digest(), None
     for batch in _batches(records, context):
+        paths = (batch[name] for name in batch.schema.names if name.startswith("path"))
+        if is_kept and any(without_secrets(own) != own for own in paths):
+            raise HoldsSecrets
         if writer is None:
             writer = pa.ipc.new_stream(sink, batch.schema)
         digest.update(batch, len(context.info.images))
@@ -30,6 +33,21 @@ def write_index(records: IndexRows, context: ReadContext, sink: IO[bytes]) -> st
     writer.close()
     pa.default_memory_pool().release_unused()
     return digest.hexdigest()
+
+
+class HoldsSecrets(Exception):
+    """Its paths are signed URLs, which must not be written to a disk."""
+
+
+def without_secrets(paths: pa.StringArray) -> pa.StringArray:
+    if not _has_urls(paths):
+        return paths
+    paths = pc.replace_substring_regex(paths, r"^(\w+://[^?]*)\?.*", r"\1")
+    return pc.replace_substring_regex(paths, r"^(https?://)[^/]*@|^(\w+://)[^/]*:[^/]*@", r"\1\2")
+
+
+def _has_urls(paths: pa.StringArray) -> bool:
+    return b"://" in (paths.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
 
 
 class NoRecords(DataError):
@@ -91,6 +109,8 @@ class _Digest:
 def _portable(paths: pa.StringArray) -> pa.StringArray:
     """Absolute paths change when a data set moves, so only their last part counts."""
     absolute = pc.or_(pc.starts_with(paths, "/"), pc.equal(pc.find_substring(paths, ":/"), 1))
+    if _has_urls(paths):
+        absolute, paths = pc.or_(absolute, pc.match_substring(paths, "://")), without_secrets(paths)
     if not pc.any(absolute).as_py():
         return paths
     names = pc.list_element(

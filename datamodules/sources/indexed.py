@@ -1,5 +1,6 @@
 """One manifest, shard, folder or data set: its index, and the way to its images."""
 
+import io
 import json
 import posixpath
 from collections.abc import Callable, Iterator
@@ -13,17 +14,28 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError
-from datamodules.io.cache import cached, mark_used
+from datamodules.io.cache import mark_used
 from datamodules.io.failures import MissingFile, UnusableFile, as_bad_record
+from datamodules.io.indexes import cached_index
 from datamodules.io.limits import Limits
-from datamodules.io.storage import DataPath, TooLarge
+from datamodules.io.remote import WEB_LINKS
+from datamodules.io.storage import DataPath
+from datamodules.io.threads import REQUESTS_AT_ONCE, map_in_threads
+from datamodules.io.urls import is_url
+from datamodules.io.versions import TooLarge
 from datamodules.io.witnesses import Witnesses
 from datamodules.sources.account import Account
 from datamodules.sources.containers import Container, FileContainer
 from datamodules.sources.embedded import IMAGES, INDEX, EmbeddedImages
 from datamodules.sources.fields import REFERENCE
 from datamodules.sources.headers import Picture
-from datamodules.sources.index import IndexRows, write_index
+from datamodules.sources.index import (
+    HoldsSecrets,
+    IndexRows,
+    NoRecords,
+    without_secrets,
+    write_index,
+)
 from datamodules.sources.records import ImageRef, IndexInfo, ReadContext, ReadOptions
 
 
@@ -38,6 +50,7 @@ class IndexedFile:
     container: Container | None = field(default=None, repr=False)  # of refs with an offset
     index_again: Callable[[], "IndexedFile"] | None = field(default=None, repr=False)
     other_rows: np.ndarray | None = field(default=None, repr=False)  # True if of another split
+    is_remote: bool = False  # its images are fetched from a server
 
     @classmethod
     def cached(
@@ -51,18 +64,33 @@ class IndexedFile:
         """Indexes a source, unless the cache has it in this state."""
 
         def build(entry: Path) -> None:
-            embedded = EmbeddedImages(entry, state, options.limits)
+            embedded, digest = EmbeddedImages(entry, state, options.limits), None
             context = ReadContext(name, options, embedded.keep)
-            with closing(embedded), (entry / INDEX).open("wb") as index:
-                digest = write_index(read(context), context, index)
+            # That a shard is empty is kept too, or it would be read at every start.
+            with closing(embedded), (entry / INDEX).open("wb") as index, suppress(NoRecords):
+                digest = write_index(read(context), context, index, is_kept=True)
             (entry / "info.json").write_text(json.dumps({**asdict(context.info), "digest": digest}))
 
-        entry = cached("index", source, state, options, build)
+        try:
+            entry = cached_index(INDEX, source, state, options, build)
+        except HoldsSecrets:
+            return cls.in_memory(ReadContext(name, options, partial(_refuse_to_embed, name)), read)
         info = json.loads((entry / "info.json").read_text())
         digest, info["account"] = info.pop("digest"), Account.from_json(info["account"])
+        if digest is None:
+            raise NoRecords(name, info["account"])
         images, index = (DataPath.of(entry / file, options.storage) for file in (IMAGES, INDEX))
         copy = FileContainer(images, index, index.version())
         return cls(name, entry / INDEX, IndexInfo(**info), digest, options.limits, container=copy)
+
+    @classmethod
+    def in_memory(
+        cls, context: ReadContext, read: Callable[[ReadContext], IndexRows]
+    ) -> "IndexedFile":
+        digest = write_index(read(context), context, index := io.BytesIO(), is_kept=False)
+        return cls(
+            context.name, pa.py_buffer(index.getvalue()), context.info, digest, context.limits
+        )
 
     @cached_property
     def table(self) -> pa.Table:
@@ -106,7 +134,11 @@ class IndexedFile:
     def file_names(self, slot: int) -> pa.ChunkedArray:
         """`file_name` for every row."""
         paths = self.table[f"path{slot}"]
-        folder = pc.if_else(pc.starts_with(paths, "/"), "", str(self.root).rstrip("/") + "/")
+        is_absolute = pc.starts_with(paths, "/")
+        if self.is_remote or not isinstance(self.index, Path):
+            paths = pa.chunked_array(map(without_secrets, paths.chunks), paths.type)
+            is_absolute = pc.or_(is_absolute, pc.match_substring(paths, "://"))
+        folder = pc.if_else(is_absolute, "", str(self.root).rstrip("/") + "/")
         start = pc.if_else(pc.less(self.table[f"offset{slot}"], 0), folder, f"{self.name}#")
         return pc.binary_join_element_wise(start, paths, "")
 
@@ -138,25 +170,38 @@ class IndexedFile:
     def find_root(self, base: DataPath) -> None:
         """Chooses, among the layout's usual folders under `base`, the one that holds the images."""
         rows = np.unique(np.linspace(0, len(self) - 1, 1000).astype(int)).tolist()
-        first = self.ref(0, 0)
-        roots = [(base / folder).normalized() for folder in self.info.folders]
-        for root in roots:
-            refs = (self.ref(row, 0) for row in rows)
-            if any(ref.offset >= 0 or (root / ref.path).is_file() for ref in refs):
-                self.root = root
-                self._check_extra_images(rows)
-                return
-        remedy = "Set image_root to the folder that its paths start from."
-        if found := self._likely_root(base, first.path):
-            remedy = f'If its paths start there, pass image_root="{found}".'
-        if "://" in first.path:
-            remedy = "It lists URLs: download them first, with img2dataset for example."
+        first, roots = self.ref(0, 0), [(base / own).normalized() for own in self.info.folders]
+        has_urls = any(is_url(path) for path in self.table["path0"].take(rows).to_pylist())
+        is_copied = first.offset >= 0 and not self.info.is_read_in_place
+        self.is_remote = has_urls or (bool(base.url) and not is_copied)
+        # Where each look is a request, one image is sought in all folders before any more are.
+        for sample in [rows[:1], rows[::10], rows] if self.is_remote else [rows]:
+            for root in roots:
+                if self._has_any(root, sample, 0):
+                    self.root = root
+                    self._check_extra_images(rows)
+                    return
+        remedy, expected = (
+            "Set image_root to the folder that its paths start from.",
+            roots[0] / first.path,
+        )
+        if expected.is_link and not base.storage.web_links:
+            remedy = f"It lists URLs. {WEB_LINKS}"
         elif Path(self.name).name == "train_anno.jsonl":
             remedy = "Use train_anno_realease_repath.jsonl, whose paths match JourneyDB's archives."
+        elif not self.is_remote and (found := self._likely_root(base, first.path)):
+            remedy = f'If its paths start there, pass image_root="{found}".'
         raise DataError(
-            f"{self.name}: none of its images was found. The first should be "
-            f"{roots[0] / first.path}. {remedy}"
+            f"{self.name}: none of its images was found. The first should be {expected}. {remedy}"
         )
+
+    def _has_any(self, root: DataPath, rows: list[int], slot: int) -> bool:
+        def is_there(row: int) -> bool:
+            ref = self.ref(row, slot)
+            return ref.offset >= 0 or (root / ref.path).is_file()
+
+        threads = REQUESTS_AT_ONCE if self.is_remote else 0
+        return is_there(rows[0]) or any(map_in_threads(is_there, rows[1:], threads, waits=True))
 
     def _likely_root(self, base: DataPath, path: str) -> DataPath | None:
         """A folder near the manifest in which this path leads to a file."""
@@ -169,8 +214,7 @@ class IndexedFile:
 
     def _check_extra_images(self, rows: list[int]) -> None:
         for slot, name in enumerate(self.info.extra_images, len(self.info.images)):
-            refs = (self.ref(row, slot) for row in rows)
-            if not any(ref.offset >= 0 or (self.root / ref.path).is_file() for ref in refs):
+            if not self._has_any(self.root, rows, slot):
                 remedy = "Correct extra_images"
                 if name == REFERENCE:
                     remedy = 'Correct the paths, or ignore them with columns={"ref_img_path": ""}'
@@ -178,6 +222,10 @@ class IndexedFile:
                     f'{self.name}: none of its "{name}" images was found. The first should be '
                     f"{self.file_name(self.ref(0, slot))}. {remedy}."
                 )
+
+
+def _refuse_to_embed(name: str, *cell: object) -> ImageRef:
+    raise DataError(f"{name} has both embedded images and signed URLs. Give it only one kind.")
 
 
 def folders_of(paths: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -1,17 +1,23 @@
 """Indexes one file or one folder of images, with the reader for its layout."""
 
+import io
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from datamodules.errors import DataError
-from datamodules.io.cache import state_of
+from datamodules.io.cache import cached, entry_of
 from datamodules.io.failures import while_away
+from datamodules.io.indexes import state_of, state_of_many, unbundle
 from datamodules.io.storage import DataPath
 from datamodules.io.text import head
-from datamodules.sources.containers import FileContainer
+from datamodules.sources.containers import FileContainer, RemoteShard
+from datamodules.sources.embedded import INDEX
 from datamodules.sources.file_kinds import is_image
-from datamodules.sources.index import IndexRows
+from datamodules.sources.index import IndexRows, NoRecords
 from datamodules.sources.indexed import IndexedFile
 from datamodules.sources.layouts import (
     arrow,
@@ -32,11 +38,33 @@ _FOLDER_IN_CONFIG = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class FileToIndex:
+    path: DataPath
+    options: ReadOptions
+
+    @property
+    def entry(self) -> Path:
+        """In the cache, once it is indexed."""
+        return entry_of(INDEX, str(self.path), state_of([self.path]), self.options)
+
+    def index(self) -> None:
+        with suppress(NoRecords):
+            index_file(self.path, self.options)
+
+    def adopt(self, bundle: bytes) -> None:
+        """Takes over the entry that another rank has made."""
+        fill = partial(unbundle, io.BytesIO(bundle))
+        cached(INDEX, str(self.path), state_of([self.path]), self.options, fill)
+
+
 def index_file(path: DataPath, options: ReadOptions) -> IndexedFile:
     version = path.version()
     indexed = IndexedFile.cached(str(path), path, state_of([path]), partial(_read, path), options)
     if indexed.info.is_read_in_place:
-        indexed.container = FileContainer(path, path, version)
+        indexed.container = (
+            RemoteShard(path, version) if path.url else FileContainer(path, path, version)
+        )
     indexed.index_again = partial(index_file, path, options)
     return indexed
 
@@ -45,7 +73,8 @@ def index_folder(folder: Folder, options: ReadOptions) -> IndexedFile:
     root = folder.root
 
     def index() -> IndexedFile:
-        state = state_of(folder.path(name) for name in ["", *folder.files]) + folder.keyed
+        names = folder.files if root.url else ["", *folder.files]  # for an empty class folder
+        state = state_of_many(list(map(folder.path, names))) + folder.keyed
         return IndexedFile.cached(str(root), root, state, partial(folders.read, folder), options)
 
     indexed = while_away(index, options.storage.retry_seconds, lambda: not root.exists())
@@ -54,14 +83,19 @@ def index_folder(folder: Folder, options: ReadOptions) -> IndexedFile:
 
 
 def _read(path: DataPath, context: ReadContext) -> IndexRows:
-    return _reader_for(path, context.options)(path, context)
+    reader = _reader_for(path, context.options)
+    yield from reader(path, context)
+    if path.remote and reader in (parquet.read, arrow.read):  # all that it held is in the entry
+        path.remote.discard_copy()
 
 
 def _reader_for(
     path: DataPath, options: ReadOptions
 ) -> Callable[[DataPath, ReadContext], IndexRows]:
-    start = path.read(0, 512)
     suffix = path.suffix.lower()
+    if suffix == ".tar" and path.url:  # it is read only once
+        return webdataset.read
+    start = path.read(0, 512)
     if start.startswith(b"PAR1"):
         return parquet.read
     if start.startswith(b"ARROW1") or suffix == ".arrow":

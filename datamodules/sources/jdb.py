@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError
-from datamodules.io.cache import cached, state_of
+from datamodules.io.indexes import cached_index, state_of
 from datamodules.io.limits import Limits
 from datamodules.io.npy import read_npy
 from datamodules.io.storage import DataPath
@@ -39,6 +39,7 @@ class JDBSource(FeatureSource):
         if not manifest.is_file() or not folders:
             raise DataError(f"{root} must hold img_text_pair.jsonl and features/. Check the path.")
         self.name, self.limits, self._folder = str(root), limits, folders[0]
+        self.is_remote = bool(root.url)
         self.resolution, self.text_encoder = resolution, text_encoder
         options = ReadOptions(columns={"ref_img_path": ""}, limits=limits, storage=root.storage)
         indexed = index_file(manifest, options)
@@ -56,10 +57,12 @@ class JDBSource(FeatureSource):
             self._folder,
             *(self._folder / f for f in folders_of(paths).unique().to_pylist()),
         ]
-        entry = cached(
+        # A remote folder has no version, but its listing is cheap.
+        state = "\n".join(self._folder.walk()) if root.url else state_of(watched)
+        entry = cached_index(
             "features",
             self._folder,
-            str(indexed.index) + state_of(watched),
+            self.digest + state,
             None,
             lambda folder: np.save(folder / "places.npy", self._locate(paths)),
         )

@@ -25,6 +25,7 @@ class MSCOCOSource(FeatureSource):
 
     def __init__(self, folder: DataPath, limits: Limits) -> None:
         self.folder, self.name, self.limits = folder, str(folder), limits
+        self.is_remote = bool(folder.url)
         names = folder.listing().files
         matches = filter(None, map(_NAME.fullmatch, names))
         files = np.array(sorted((int(m[1]), int(m[2] or -1)) for m in matches)).reshape(-1, 2)

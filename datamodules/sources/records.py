@@ -9,6 +9,7 @@ import pyarrow as pa
 from datamodules.errors import DataError
 from datamodules.io.limits import Limits
 from datamodules.io.storage import DataPath, Storage
+from datamodules.io.urls import hide_in_text
 from datamodules.sources.account import Account
 from datamodules.sources.fields import REFERENCE, SINGLE
 from datamodules.sources.formats import undecodable_suffixes
@@ -98,8 +99,8 @@ class ReadContext:
 
     name: str
     options: ReadOptions
-    # Keeps an image that was found in a cell. It takes (value, column, row).
-    embed: Callable[[Any, str, int], ImageRef]
+    # Keeps an image that was found in a cell. It takes (value, column, row, needs_size).
+    embed: Callable[[Any, str, int, bool], ImageRef]
     info: IndexInfo = field(default_factory=IndexInfo)
 
     def __post_init__(self) -> None:
@@ -110,7 +111,7 @@ class ReadContext:
         return f"{self.name}, {self.info.unit or 'record'} {number}"
 
     def error(self, number: int, message: str) -> DataError:
-        return DataError(f"{self.where(number)}: {message}")
+        return DataError(f"{self.where(number)}: {hide_in_text(message)}")
 
     @property
     def limits(self) -> Limits:

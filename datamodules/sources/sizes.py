@@ -1,6 +1,5 @@
 """Image sizes that the data does not state, read from the files' headers."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tqdm import tqdm
 
-from datamodules.io.cache import cached, state_of
 from datamodules.io.failures import MissingFile, UnusableFile
+from datamodules.io.indexes import cached_index, state_of_many
 from datamodules.io.storage import DataPath
+from datamodules.io.threads import REQUESTS_AT_ONCE, map_in_threads
 from datamodules.io.witnesses import Witnesses
 from datamodules.sources.headers import size_if_readable
 from datamodules.sources.indexed import IndexedFile, folders_of
@@ -27,12 +27,13 @@ def sizes_of(indexed: IndexedFile, witnesses: Witnesses) -> np.ndarray:
     sizes = np.stack([table[side].to_numpy() for side in ("height", "width")], axis=1)
     # The header of an image in a container was read with the index.
     rows = np.flatnonzero((sizes[:, 0] == 0) & (table["offset0"].to_numpy() < 0))
-    if len(rows) and isinstance(indexed.index, Path):
-        entry = cached(
+    if len(rows) and not indexed.info.may_vary:
+        index = indexed.index.parent.name if isinstance(indexed.index, Path) else ""
+        entry = cached_index(
             f"sizes in {indexed.name}",
             indexed.root,
-            state_of(scanner.watched()) + indexed.digest,
-            (indexed.index, indexed.limits),
+            state_of_many(scanner.watched()) + indexed.digest,
+            (index, indexed.limits),
             lambda folder: np.save(folder / "sizes.npy", scanner.scan(rows)),
         )
         sizes[rows] = np.load(entry / "sizes.npy")
@@ -51,6 +52,8 @@ class _Scanner:
         """What to look at to notice a changed image: every file, or in a large set, folder."""
         table = self.indexed.table
         paths = table["path0"].filter(pc.less(table["offset0"], 0))
+        if len(paths) > _WATCH_EACH_FILE_UP_TO and self.indexed.is_remote:
+            return []  # a remote folder has no version
         if len(paths) > _WATCH_EACH_FILE_UP_TO:
             paths = folders_of(paths).unique()
         return [self.indexed.root / path for path in paths.to_pylist()]
@@ -58,7 +61,7 @@ class _Scanner:
     def in_present_folders(self, rows: np.ndarray) -> np.ndarray:
         """Of a data set that is downloaded in part, millions of files may be in absent ones."""
         folders, root = folders_of(self.indexed.table["path0"].take(rows)), self.indexed.root
-        present = [name for name in folders.unique().to_pylist() if (root / name).is_folder()]
+        present = [name for name in folders.unique().to_pylist() if (root / name).may_be_folder()]
         return rows[pc.is_in(folders, pa.array(present, pa.string())).to_numpy()]
 
     def scan(self, rows: np.ndarray) -> np.ndarray:
@@ -67,8 +70,10 @@ class _Scanner:
 
         found = []
         progress = tqdm(desc="Reading image sizes", total=len(rows), unit="image", delay=1)
-        with progress, ThreadPoolExecutor(8) as threads:  # the wait is for the file system
-            for piece in threads.map(scan_piece, np.array_split(rows, -(-len(rows) // 256))):
+        threads, at_once = (REQUESTS_AT_ONCE, 1) if self.indexed.is_remote else (8, 256)
+        pieces = (rows[start : start + at_once] for start in range(0, len(rows), at_once))
+        with progress:
+            for piece in map_in_threads(scan_piece, pieces, threads, waits=True):
                 found.append(piece)
                 progress.update(len(piece))
         return np.concatenate(found)

@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache, partial
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from datamodules.errors import DataError
-from datamodules.io.storage import DataPath
+from datamodules.io.failures import MissingFile
+from datamodules.io.storage import DataPath, list_folders_of
+from datamodules.io.urls import is_web_link
 from datamodules.plan.buckets import Buckets
 from datamodules.sources.account import Account
 from datamodules.sources.fields import (
@@ -27,9 +31,11 @@ from datamodules.sources.fields import (
 )
 from datamodules.sources.records import CELLS, WEIGHTS
 from datamodules.store.info import INFO, StoreInfo
+from datamodules.store.remote import remote_tensors
 from datamodules.store.shards import BFLOAT16, KEYS, RAGGED, RaggedRows, rows_in, tensors_in
 
 _MAPPED_AT_ONCE = 30_000  # Linux allows a process 65,530 mappings
+_LOCKS: dict[tuple[int, int], Lock] = {}
 
 
 class DamagedStore(DataError):
@@ -44,18 +50,21 @@ class DamagedStore(DataError):
 class Store:
     def __init__(self, root: DataPath) -> None:
         self.root, self.info = root, StoreInfo.read(root)
-        for name, size in self.info.bytes.items():
-            self._check_size(root / name, size)
+        if not is_web_link(root.text):  # there, each would be a request, so it is left till its use
+            list_folders_of(root / name for name in self.info.bytes)
+            for name, size in self.info.bytes.items():
+                self._check_size(root / name, size)
         prompts = self.table(self.info.prompts)
         self._prompts = prompts["prompt"].combine_chunks()
         self._text_shards, self._text_rows = (prompts[c].to_numpy() for c in ("shard", "row"))
-        self._shard = lru_cache(_MAPPED_AT_ONCE)(self._arrays)
+        self._keep_shards()
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_shard"}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, _shard=lru_cache(_MAPPED_AT_ONCE)(self._arrays))
+        vars(self).update(state)
+        self._keep_shards()
 
     @cached_property
     def buckets(self) -> Buckets | None:
@@ -82,14 +91,26 @@ class Store:
         with pq.ParquetFile(content) as file:
             return file.read(columns, use_threads=False)
 
-    def _arrays(self, shard: int) -> list[tuple[str, np.ndarray | RaggedRows]]:
-        return rows_in(self._map(shard))
+    def _keep_shards(self) -> None:
+        kept = lru_cache(_MAPPED_AT_ONCE)(lambda shard: rows_in(self._map(shard)))
+
+        def one_at_a_time(shard: int) -> list[tuple[str, np.ndarray | RaggedRows]]:
+            """Many threads want a remote shard's header at once, and one request will do."""
+            with _LOCKS.setdefault((os.getpid(), shard % 256), Lock()):
+                return kept(shard)
+
+        self._shard = one_at_a_time if self.root.url else kept
 
     def _map(self, shard: int) -> dict[str, np.ndarray]:
         path = self.root / self.info.shards[shard]
-        content = path.expecting(path.map)
         try:
-            return tensors_in(content)
+            if (remote := path.remote) and not remote.goes_whole:
+                return remote_tensors(remote, self.info.bytes[self.info.shards[shard]])
+            return tensors_in(path.expecting(path.map))
+        except MissingFile:
+            raise DamagedStore.at(path) from None
+        except DataError:
+            raise
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedStore.at(path) from error
 

@@ -19,7 +19,7 @@ STARTS = (
 )
 RAGGED = (TEXT_EMBEDS.name, TEXT_MASK.name)
 BFLOAT16 = np.dtype("V2")  # numpy has no such type
-_DTYPES = {
+DTYPES: dict[str, str | np.dtype] = {
     "F32": "<f4",
     "F16": "<f2",
     "BF16": BFLOAT16,
@@ -43,7 +43,7 @@ def tensors_in(shard: pa.Buffer) -> dict[str, np.ndarray]:
     arrays = {}
     for name, entry in json.loads(bytes(data[8:start])).items():
         first, last = entry["data_offsets"]
-        array = np.frombuffer(data[start + first : start + last], _DTYPES[entry["dtype"]])  # type: ignore
+        array = np.frombuffer(data[start + first : start + last], DTYPES[entry["dtype"]])
         arrays[name] = array.reshape(entry["shape"])
     return arrays
 

@@ -10,6 +10,7 @@ import numpy as np
 from datamodules.datasets.crops import HEAVY_CROP
 from datamodules.datasets.split import Split
 from datamodules.errors import BadRecord
+from datamodules.io.threads import map_in_threads
 from datamodules.load.collate import Buffers
 from datamodules.load.colours import has_other_profile
 from datamodules.load.geometry import have_one_shape
@@ -21,7 +22,7 @@ from datamodules.sources.headers import Picture, open_image
 from datamodules.sources.images import ImageSource
 from datamodules.tools.likeness import MINIATURE, is_blank, miniature_of
 
-_HEAVY_UPSCALING = 2.0
+_HEAVY_UPSCALING, _REMOTE_THREADS = 2.0, 12
 # What is kept of each image that a model learns from.
 SEEN = np.dtype(
     [
@@ -65,18 +66,23 @@ class Inspector:
 
     def __call__(self, records: np.ndarray, buffers: Buffers) -> Inspected:
         result, images = Inspected(len(records)), []
-        for index in records.tolist():
-            try:
-                record = _LoadedRecord(self.split, index)
-            except BadRecord as error:
-                result.findings.append(Finding(index, error.slot, "error", error.kind, str(error)))
-            except TransformError as error:
-                result.findings.append(Finding(index, 0, "error", "transform", str(error)))
+        threads = _REMOTE_THREADS if self.split.reader.is_remote else 0
+        for record in map_in_threads(self._load, records.tolist(), threads):
+            if isinstance(record, Finding):
+                result.findings.append(record)
             else:
                 result.findings += record.warnings()
                 result.prompt_lengths += record.prompt_lengths
                 images += record.seen
         return replace(result, images=np.array(images, SEEN))
+
+    def _load(self, index: int) -> "_LoadedRecord | Finding":
+        try:
+            return _LoadedRecord(self.split, index)
+        except BadRecord as error:
+            return Finding(index, error.slot, "error", error.kind, str(error))
+        except TransformError as error:
+            return Finding(index, 0, "error", "transform", str(error))
 
 
 class _Decoded(NamedTuple):

@@ -32,8 +32,11 @@ class Cells:
         return value is not None and not (isinstance(value, str) and not value.strip())
 
     def record(self, *fields: str) -> IndexRow:
-        images = tuple(self._image(self.columns[field], self.get(field)) for field in fields)
         size = (self._side("height"), self._side("width"))
+        images = tuple(
+            self._image(self.columns[field], self.get(field), needs_size=not slot and not all(size))
+            for slot, field in enumerate(fields)
+        )
         record = IndexRow(self.row_number, images, self._captions(), size if all(size) else UNKNOWN)
         return self.complete(self, record)
 
@@ -44,7 +47,7 @@ class Cells:
             if column is None:
                 message = f'no "{extra.column}" (found {listed(self.row)}). Correct extra_images.'
                 raise self.context.error(self.row_number, message)
-            return self._image(column, self.row[column])
+            return self._image(column, self.row[column], needs_size=False)
         if first.offset >= 0:
             message = f"its image has no path for {extra.pattern} to start from. Name a column."
             raise self.context.error(self.row_number, message)
@@ -99,7 +102,9 @@ class Cells:
             account.note('A bare NaN is read as the caption "NaN". If it means none, write null.')
         return [str(each) for each in values if each is not None and each == each] or [""]
 
-    def _image(self, column: str, value: Any, item: int | None = None) -> ImageRef:
+    def _image(
+        self, column: str, value: Any, item: int | None = None, *, needs_size: bool = True
+    ) -> ImageRef:
         if isinstance(value, Mapping):  # Hugging Face's Image struct
             value = value.get("path") if value.get("bytes") is None else value["bytes"]
         if hasattr(value, "__fspath__"):
@@ -111,7 +116,7 @@ class Cells:
         if isinstance(value, str | list | tuple | int | float | None):
             raise self._wrong(column, value, "one image or its path")
         column += "" if item is None else f"/{item}"
-        return self.context.embed(value, column, self.row_number)
+        return self.context.embed(value, column, self.row_number, needs_size)
 
     def _wrong(self, field: str, value: Any, wanted: str) -> DataError:
         return self.context.error(

@@ -1,6 +1,5 @@
 """A `datasets.Dataset`, or any map-style data set of dicts. Its images stay where they are."""
 
-import io
 import re
 import sys
 from collections.abc import Mapping
@@ -9,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
-import pyarrow as pa
 from PIL import Image
 from tqdm import tqdm
 
@@ -20,10 +18,10 @@ from datamodules.io.notices import warn
 from datamodules.io.storage import DataPath, Storage
 from datamodules.sources.fields import SINGLE
 from datamodules.sources.headers import Picture, size_if_readable
-from datamodules.sources.index import IndexRows, write_index
+from datamodules.sources.index import IndexRows
 from datamodules.sources.indexed import IndexedFile
 from datamodules.sources.layouts.rows import RowReader
-from datamodules.sources.records import ImageRef, IndexRow, ReadContext, ReadOptions
+from datamodules.sources.records import UNKNOWN, ImageRef, IndexRow, ReadContext, ReadOptions
 from datamodules.sources.wanted import Wanted
 
 FROZEN_CAPTIONS = (
@@ -55,9 +53,10 @@ def open_dataset(dataset: Any, options: ReadOptions) -> IndexedFile:
     dataset = _undecoded(dataset)
     cells = _Cells(dataset, name, options.storage, options.limits.image_bytes)
 
-    def embed(value: Any, column: str, row: int) -> ImageRef:
+    def embed(value: Any, column: str, row: int, needs_size: bool) -> ImageRef:
         try:
-            size = size_if_readable(as_picture(value), options.limits)
+            picture = as_picture(value)
+            size = size_if_readable(picture, options.limits) if needs_size else UNKNOWN
         except DataError as error:
             raise DataError(f"{name}, row {row}: {error}") from None
         return ImageRef(f"{row}/{column}", row, len(value) if isinstance(value, bytes) else 0, size)
@@ -88,13 +87,9 @@ def open_dataset(dataset: Any, options: ReadOptions) -> IndexedFile:
     if _is_hugging_face(dataset) and dataset.format["type"] is None:
         indexed = IndexedFile.cached(name, None, dataset._fingerprint, read, options)
     else:  # nothing tells when its content changes, so it is read at every start
-        context, index = ReadContext(name, options, embed), io.BytesIO()
-        digest = write_index(read(context), context, index)
-        context.info.may_vary = True
+        indexed = IndexedFile.in_memory(ReadContext(name, options, embed), read)
+        indexed.info.may_vary = True
         _warn_if_random(cells, first_captions, ReadContext(name, options, embed))
-        indexed = IndexedFile(
-            name, pa.py_buffer(index.getvalue()), context.info, digest, options.limits
-        )
     indexed.container = cells
     return indexed
 

@@ -1,12 +1,13 @@
 """Folders of images: with caption files and kohya's repeats, in classes, or with no captions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from posixpath import dirname
-from typing import Any
+from typing import Any, TypeVar
 
 from datamodules.errors import DataError
 from datamodules.io.text import read_text
+from datamodules.io.threads import map_in_threads
 from datamodules.sources.file_kinds import (
     CAPTION_SUFFIXES,
     is_harmless,
@@ -27,6 +28,8 @@ from datamodules.sources.layouts.repeats import Repeats, repeats_of
 from datamodules.sources.layouts.siblings import Siblings, captions_in
 from datamodules.sources.records import Folder, ImageRef, IndexRow, ReadContext
 
+T = TypeVar("T")
+
 _TITLES = {"classes": "class folders", "uncaptioned": "images with no captions"}
 
 
@@ -40,12 +43,14 @@ def read(folder: Folder, context: ReadContext) -> IndexRows:
                 'extra_images a pattern, such as {"pattern": "../masks/{stem}.png"}.'
             )
     reader = _FolderReader(folder, context)
-    for record in reader.records():
+    records = list(reader.records())
+    rows = reader.each(reader.row, (record.images[0].path for record in records))
+    for record in records:
         name = record.images[0].path
         others = tuple(ImageRef(extra.beside(name)) for extra in wanted.images)
         record = record._replace(extra_images=others)
         if wanted.text_columns:
-            row = {"prompt": record.captions[0], "file_name": name} | reader.row(name)
+            row = {"prompt": record.captions[0], "file_name": name} | next(rows)
             record = extras.complete(record, row, str(folder.root / name), record.number)
         yield record
     extras.finish()
@@ -80,6 +85,9 @@ class _FolderReader:
         if not captions and not repeats and not self._options.wanted.prompts:
             raise no_captions(self._folder, images)
         return self._captioned(images, captions, repeats)
+
+    def each(self, read: Callable[[str], T], images: Iterable[str]) -> Iterator[T]:
+        return map_in_threads(read, images, self._folder.root.threads, waits=True)
 
     def row(self, image: str) -> dict[str, Any]:
         fields = {k: v for k, v in self._keyed_rows.get(image, {}).items() if k != "prompt"}
@@ -130,7 +138,11 @@ class _FolderReader:
             return {}
         if self._layout == "sidecars":
             self._find_captions_elsewhere(images)
-        found = {} if folder.keyed else {name: self._own_captions(name) for name in images}
+        found = (
+            {}
+            if folder.keyed
+            else dict(zip(images, self.each(self._own_captions, images), strict=True))
+        )
         if any(found.values()):
             return {name: captions for name, captions in found.items() if captions}
         if name := folder.keyed or keyed.find(folder, images, self._context):

@@ -29,10 +29,13 @@ def folder_of(path: DataPath, image_root: DataPath | None, options: ReadOptions)
     if mentions_images(text, options) or not _keys_in(text):
         return None
     root = image_root or path.parent
+    if not root.is_folder():
+        return None
     images = list(filter(is_image, root.walk(keep_refused=True)))
     if not _keys_in(text) & set(map(bare_name, images)):
         return None
-    name = relpath(str(path), str(root))
+    is_near = not (path.url or root.url) or str(path).startswith(f"{root}/")
+    name = relpath(str(path), str(root)) if is_near else str(path)
     return Folder(root, [*images, name], keyed=name)
 
 

@@ -18,10 +18,10 @@ from datamodules.sources.records import ReadContext
 
 def read(path: DataPath, context: ReadContext) -> IndexRows:
     context.info.unit = "row"
-    return RowReader(context, "Parquet").read_all(enumerate(_rows(path)))
+    return RowReader(context, "Parquet").read_all(enumerate(_rows(path.on_disk(), context.name)))
 
 
-def _rows(path: DataPath) -> Iterator[dict[str, Any]]:
+def _rows(path: DataPath, name: str) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet as pq
 
     with path.open() as file:
@@ -30,4 +30,4 @@ def _rows(path: DataPath) -> Iterator[dict[str, Any]]:
             for batch in table.iter_batches(batch_size=128):
                 yield from batch.to_pylist()
         except (pa.ArrowException, OSError) as error:
-            raise DataError(f"{path}: damaged Parquet ({gist(error)}). Copy it again.") from error
+            raise DataError(f"{name}: damaged Parquet ({gist(error)}). Copy it again.") from error

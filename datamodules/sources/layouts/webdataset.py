@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from posixpath import basename, normpath
-from typing import IO
 
 from datamodules.errors import DataError, gist
 from datamodules.io.storage import DataPath
@@ -16,10 +15,24 @@ from datamodules.sources.index import IndexRows
 from datamodules.sources.layouts.columns import listed
 from datamodules.sources.layouts.extras import ExtraReader
 from datamodules.sources.layouts.siblings import Siblings, captions_in
-from datamodules.sources.records import ImageRef, IndexRow, ReadContext
+from datamodules.sources.records import UNKNOWN, ImageRef, IndexRow, ReadContext
 from datamodules.sources.wanted import SOURCE_FILE, ExtraImage
 
-Sample = dict[str, tarfile.TarInfo]  # by extension
+
+@dataclass(slots=True)
+class _Member:
+    name: str
+    offset: int
+    length: int
+    image_size: tuple[int, int] = UNKNOWN
+    content: bytes = b""
+
+    @property
+    def ref(self) -> ImageRef:
+        return ImageRef(self.name, self.offset, self.length, self.image_size)
+
+
+Sample = dict[str, _Member]  # by extension
 
 
 def read(path: DataPath, context: ReadContext) -> IndexRows:
@@ -29,24 +42,35 @@ def read(path: DataPath, context: ReadContext) -> IndexRows:
     context.info.unit, context.info.is_read_in_place = "", True
     try:
         with path.open() as file, tarfile.open(fileobj=file, mode="r:") as shard:
-            members, extras = _members(shard, context), ExtraReader(context)
-            by_name = {normpath(member.name): member for member in members}
-            for number, sample in enumerate(_samples(members, context)):
-                if record := _Sample(sample, shard, by_name, context).record(number, extras):
-                    yield record
-            extras.finish()
+            members = _members(shard, context)
     except tarfile.TarError as error:
-        raise DataError(f"{path}: damaged tar file ({gist(error)}). Copy it again.") from error
+        raise DataError(
+            f"{path}: damaged tar file ({gist(error)}). Copy it again, or if it is compressed, "
+            "unpack it."
+        ) from error
+    by_name, extras = {normpath(member.name): member for member in members}, ExtraReader(context)
+    for number, sample in enumerate(_samples(members, context)):
+        if record := _Sample(sample, by_name, context).record(number, extras):
+            yield record
+    extras.finish()
 
 
-def _members(shard: tarfile.TarFile, context: ReadContext) -> list[tarfile.TarInfo]:
-    members = []
-    for member in shard:
-        if member.isfile() and not basename(member.name).startswith("."):
-            members.append(member)
-        elif member.islnk() or member.issym():
+def _members(shard: tarfile.TarFile, context: ReadContext) -> list[_Member]:
+    """In one pass, which takes from each all that may be wanted of it."""
+    options, members = context.options, []
+    texts = ("txt", "caption", "json", options.columns.get("prompt"), *options.wanted.text_columns)
+    text_endings = tuple(f".{own.lower()}" for own in texts if own)
+    for found in shard:
+        if found.islnk() or found.issym():
             remedy = "Make the shard again, with tar --dereference --hard-dereference."
-            context.info.account.leave_out("links", _shown(member, context), remedy=remedy)
+            context.info.account.leave_out("links", _shown(found.name, context), remedy=remedy)
+        elif not basename(found.name).startswith(".") and (file := shard.extractfile(found)):
+            member, name = _Member(found.name, found.offset_data, found.size), found.name.lower()
+            if is_image(name) or name.endswith(f".{options.columns.get('img_path')}"):
+                member.image_size = size_if_readable(file, context.limits)
+            elif name.endswith(text_endings) and found.size <= context.limits.line_bytes:
+                member.content = file.read()
+            members.append(member)
     # tarfile takes a cut between two members, or a broken header, for the end of the archive.
     assert shard.fileobj is not None
     shard.fileobj.seek(shard.offset)
@@ -55,7 +79,7 @@ def _members(shard: tarfile.TarFile, context: ReadContext) -> list[tarfile.TarIn
     return members
 
 
-def _samples(members: list[tarfile.TarInfo], context: ReadContext) -> Iterator[Sample]:
+def _samples(members: list[_Member], context: ReadContext) -> Iterator[Sample]:
     dotted = _keys_with_dots([member.name for member in members], context)
     samples: dict[str, Sample] = defaultdict(dict)
     for member in members:
@@ -81,8 +105,8 @@ def _keys_with_dots(names: list[str], context: ReadContext) -> set[str]:
     return keys
 
 
-def _shown(member: tarfile.TarInfo, context: ReadContext) -> str:
-    return f"{basename(context.name)}#{member.name}"
+def _shown(member: str, context: ReadContext) -> str:
+    return f"{basename(context.name)}#{member}"
 
 
 @dataclass
@@ -90,8 +114,7 @@ class _Sample:
     """The members that share a key."""
 
     own: Sample
-    shard: tarfile.TarFile
-    members: dict[str, tarfile.TarInfo]  # the whole shard's, by name
+    members: dict[str, _Member]  # the whole shard's, by name
     context: ReadContext
 
     def record(self, number: int, extras: ExtraReader) -> IndexRow | None:
@@ -103,25 +126,24 @@ class _Sample:
         image, first = self._image(), next(iter(self.own.values()))
         if not image:
             if not is_harmless(first.name):
-                account.leave_out("without an image", _shown(first, context))
+                account.leave_out("without an image", _shown(first.name, context))
             return None
         name = f"{context.name}#{self.own.get('json', image).name}"
         siblings = Siblings(context, name, self._text)
         if not (captions := self._captions(siblings)):
             account.leave_out(
-                "without a caption", _shown(image, context), remedy=self._remedy(siblings)
+                "without a caption", _shown(image.name, context), remedy=self._remedy(siblings)
             )
             return None
         note_new_suffix(image.name, account)
-        size = size_if_readable(self._content(image), context.limits)
-        others = tuple(_ref(self._extra_image(extra, image)) for extra in wanted.images)
-        record = IndexRow(number, (_ref(image)._replace(size=size),), captions, extra_images=others)
+        others = tuple(self._extra_image(extra, image).ref for extra in wanted.images)
+        record = IndexRow(number, (image.ref,), captions, extra_images=others)
         if not wanted.text_columns:
             return record
         row = {SOURCE_FILE: context.name} | siblings.row(wanted.text_columns)
         return extras.complete(record, row, name, number)
 
-    def _image(self) -> tarfile.TarInfo | None:
+    def _image(self) -> _Member | None:
         options = self.context.options
         if chosen := options.columns.get("img_path"):
             return self.own.get(chosen)
@@ -156,13 +178,13 @@ class _Sample:
             remedy = f'If "{name}" is the caption, pass columns={{"prompt": "{name}"}}. {remedy}'
         return remedy
 
-    def _find(self, extra: ExtraImage, image: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    def _find(self, extra: ExtraImage, image: _Member) -> _Member | None:
         """In a shard, an image's column is its extension, such as "mask.png"."""
         if extra.column:
             return self.own.get(extra.column.lower())
         return self.members.get(extra.beside(image.name))
 
-    def _extra_image(self, extra: ExtraImage, image: tarfile.TarInfo) -> tarfile.TarInfo:
+    def _extra_image(self, extra: ExtraImage, image: _Member) -> _Member:
         if member := self._find(extra, image):
             return member
         raise DataError(
@@ -170,19 +192,10 @@ class _Sample:
             f"{listed(self.own)}). Correct extra_images, or add it to the shard."
         )
 
-    def _content(self, member: tarfile.TarInfo) -> IO[bytes]:
-        file = self.shard.extractfile(member)
-        assert file is not None
-        return file
-
     def _text(self, extension: str) -> str | None:
         if (member := self.own.get(extension)) is None:
             return None
         name, limits = f"{self.context.name}#{member.name}", self.context.limits
-        if member.size > limits.line_bytes:
+        if member.length > limits.line_bytes:
             raise DataError(f"{name}: its size in bytes is {limits.exceeded('line_bytes')}")
-        return decode(self._content(member).read(), name)
-
-
-def _ref(member: tarfile.TarInfo) -> ImageRef:
-    return ImageRef(member.name, member.offset_data, member.size)
+        return decode(member.content, name)

@@ -1,0 +1,78 @@
+"""Fetches the records of a worker's next steps while it decodes those of this one.
+
+The plan says which bytes every future step needs, so exactly those are asked for. A worker holds
+the undecoded records of a few steps, and nothing is written to a disk.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from threading import Lock
+from typing import NamedTuple
+
+from datamodules.io.threads import REQUESTS_AT_ONCE, Threads
+from datamodules.load.readers import Record
+from datamodules.plan.steps import Plan, Step
+
+_RECORDS_AHEAD = 64  # of the step that is being loaded
+_LOCKS: dict[int, Lock] = {}  # by process, since a fork may copy one that is held
+
+
+class Task(NamedTuple):
+    step: Step
+    sweep: int = 0  # counts the passes of its loader
+    # This step and the next ones that the same worker gets, by their numbers in the pass.
+    window: dict[int, Step] | None = None
+
+
+def tasks_with_windows(plan: Plan, sweep: int, workers: int) -> Iterator[Task]:
+    for number in range(len(plan)):
+        window, rows = {number: plan[number]}, 0
+        for later in range(number + workers, len(plan), workers):
+            window[later] = plan[later]
+            if (rows := rows + window[later].indices.shape[1]) >= _RECORDS_AHEAD:
+                break
+        yield Task(window[number], sweep, window)
+
+
+class ReadAhead:
+    """Each process has threads of its own, which it starts when it first needs them."""
+
+    def __init__(self) -> None:
+        self._process = 0
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+    def take(
+        self, task: Task, fetches: Callable[[Step], list[Callable[[], Record]]]
+    ) -> list[Future[Record]]:
+        """The task's own records. It starts on those of the rest of its window."""
+        assert task.window is not None
+        with _LOCKS.setdefault(os.getpid(), Lock()):
+            if self._process != os.getpid():
+                self._process, self._threads = os.getpid(), Threads(REQUESTS_AT_ONCE)
+                self._waiting: dict[int, list[Future[Record]]] = {}
+                self._sweep, self._furthest = task.sweep, -1
+            if task.sweep != self._sweep:
+                self._abandon()
+                self._sweep, self._furthest = task.sweep, -1
+            own = min(task.window)
+            for number, step in task.window.items():
+                if number > self._furthest or (number == own and own not in self._waiting):
+                    self._waiting[number] = list(map(self._threads.submit, fetches(step)))
+            self._furthest = max(self._furthest, *task.window)
+            return self._waiting.pop(own)
+
+    def close(self) -> None:
+        with _LOCKS.setdefault(os.getpid(), Lock()):
+            if self._process == os.getpid():
+                self._process = 0
+                self._abandon()
+                del self._threads
+
+    def _abandon(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        for futures in list(waiting.values()):
+            for future in futures:
+                future.cancel()
