@@ -36,7 +36,7 @@ def main() -> None:
     began, threads = time.perf_counter(), torch.get_num_threads()
     for name in options.sections or SECTIONS:
         torch.set_num_threads(threads)
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             os.environ["T2I_CACHE_DIR"] = os.path.join(folder, "cache")
             import_module(f"benchmarks.{name}").run(photos[:64], Path(folder))
         print(f"\n{time.perf_counter() - began:.0f} seconds so far", flush=True)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any
 from urllib.request import urlopen
 
 import torch
+from litdata.streaming.downloader import _OBSTORE_CLIENT_OPTIONS
 
 from benchmarks import peers
 from benchmarks.images import ours
@@ -42,6 +42,8 @@ def measure(url: str, samples: peers.Samples, folder: Path) -> None:
         AWS_ENDPOINT_URL=url,
         AWS_EC2_METADATA_DISABLED="true",
     )
+    # litdata's fastest downloader has no option for this.
+    _OBSTORE_CLIENT_OPTIONS["allow_http"] = True
 
     def set_delay(seconds: float) -> list[int]:
         return json.load(urlopen(f"{url}/delay/{seconds}"))
@@ -65,13 +67,10 @@ def measure(url: str, samples: peers.Samples, folder: Path) -> None:
             f"{start}/shards/{{000..{IMAGES // IN_A_SHARD - 1:03}}}.tar", **options
         )
 
-    def as_in_a_large_set() -> None:  # whose chunks do not stay on the disk from epoch to epoch
-        for chunk in (folder / "lit-cache").rglob("*.bin"):
-            chunk.unlink()
-
     s3, http = by_default(module("s3://data")), by_default(module(f"{url}/data"))
     shards = [f"{url}/data/shards/{own.name}" for own in sorted((folder / "shards").iterdir())]
     streamed = {"cache_dir": str(folder / "lit-cache"), "storage_options": {"endpoint_url": url}}
+    streamed["max_cache_size"] = "130MB"  # two chunks, since a large set does not fit on the disk
     contenders = {
         f"{OURS}, s3://": delayed(s3),
         "  with no delay": delayed(s3, 0),
@@ -83,11 +82,7 @@ def measure(url: str, samples: peers.Samples, folder: Path) -> None:
             with_workers(peers.read_litdata("s3://data/lit", **streamed))
         ),
     }
-    compare(
-        f"JPEG in shards to mar_512, {DELAY:g} s a request: images",
-        contenders,
-        tidy=as_in_a_large_set,
-    )
+    compare(f"JPEG in shards to mar_512, {DELAY:g} s a request: images", contenders)
 
     work = s3["defaults"]()
     set_delay(0)
@@ -95,4 +90,3 @@ def measure(url: str, samples: peers.Samples, folder: Path) -> None:
     requests, sent = set_delay(0)
     used = sum(path.stat().st_size for path, _ in samples)
     print(f"  An epoch of {IMAGES:,} images: {requests:,} requests, {sent / used:.3f}x their bytes")
-    shutil.rmtree(folder / "lit-cache", ignore_errors=True)
