@@ -1,5 +1,6 @@
 """The other loaders. All get the same files, in the same buckets and batches as ours."""
 
+import io
 import math
 from collections.abc import Callable, Iterator
 from itertools import groupby
@@ -111,15 +112,19 @@ def litdata_rows(samples: Samples) -> Iterator[dict[str, Any]]:
         yield {"jpg": path.read_bytes(), "h": h, "w": w, "text": "a photo"}
 
 
-def read_litdata(place: str, **options: Any) -> Callable[[int], DataLoader]:
-    """With our decoder and resize, so that only the loaders differ.
+def read_litdata(place: str, is_plain: bool = False, **options: Any) -> Callable[[int], DataLoader]:
+    """Unless it `is_plain`, with our decoder and resize, so that only the loaders differ.
 
     Its default decodes 256 rows at a time, which for rows this large is several times slower.
     """
     import litdata as ld
 
     def transform(sample: dict[str, Any]) -> dict[str, Any]:
-        pixels, _ = cover(decode(sample["jpg"], Limits()), (sample["h"], sample["w"]), View())
+        size = (sample["h"], sample["w"])
+        if is_plain:
+            images = plain_recipe(Image.open(io.BytesIO(sample["jpg"])), size)
+            return {"images": images, "prompts": sample["text"]}
+        pixels, _ = cover(decode(sample["jpg"], Limits()), size, View())
         return {"images": torch.from_numpy(pixels), "prompts": sample["text"]}
 
     def collate(rows: list[dict[str, Any]]) -> list[Any]:  # a worker may start within a batch
@@ -131,12 +136,12 @@ def read_litdata(place: str, **options: Any) -> Callable[[int], DataLoader]:
     )
 
 
-def write_litdata(rows: Any, folder: Path) -> None:
-    """The writer that `litdata.optimize` runs, at its advised chunk size."""
+def write_litdata(rows: Any, folder: Path, in_each: int | None = None) -> None:
+    """The writer that `litdata.optimize` runs, by default at its advised chunk size."""
     from litdata.streaming import Cache
 
     folder.mkdir()
-    cache = Cache(str(folder), chunk_bytes="64MB")
+    cache = Cache(str(folder), chunk_size=in_each, chunk_bytes=None if in_each else "64MB")
     for n, row in enumerate(rows):
         cache[n] = row
     cache.done()

@@ -4,7 +4,9 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
@@ -14,10 +16,10 @@ from litdata.streaming.downloader import _OBSTORE_CLIENT_OPTIONS
 
 from benchmarks import peers
 from benchmarks.images import ours
-from benchmarks.measure import OURS, Contender, Work, by_default, compare, with_workers
+from benchmarks.measure import OURS, Contender, Work, by_default, compare, one_pass, with_workers
 from datamodules import ImageTextDataModule
 
-IMAGES, IN_A_SHARD, DELAY = 1536, 192, 0.1
+IMAGES, IN_A_SHARD, DELAY, ROUNDS = 1536, 192, 0.1, 4
 KEY, SECRET, REGION = "made-up-key", "made-up-secret", "us-east-1"
 
 
@@ -25,7 +27,7 @@ def run(photos: list[Path], folder: Path) -> None:
     torch.set_num_threads(1)
     _, samples = ours(photos, IMAGES, folder, buckets="mar_512")
     peers.write_shards(samples, folder / "shards", IN_A_SHARD)
-    peers.write_litdata(peers.litdata_rows(samples), folder / "lit")
+    peers.write_litdata(peers.litdata_rows(samples), folder / "lit", IN_A_SHARD)
     command = [sys.executable, "-m", "benchmarks.s3_server", str(folder)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -69,18 +71,27 @@ def measure(url: str, samples: peers.Samples, folder: Path) -> None:
 
     s3, http = by_default(module("s3://data")), by_default(module(f"{url}/data"))
     shards = [f"{url}/data/shards/{own.name}" for own in sorted((folder / "shards").iterdir())]
-    streamed = {"cache_dir": str(folder / "lit-cache"), "storage_options": {"endpoint_url": url}}
-    streamed["max_cache_size"] = "130MB"  # two chunks, since a large set does not fit on the disk
+
+    def litdata(is_plain: bool) -> Contender:
+        """Each epoch starts with an empty cache, as for a set that is larger than the disk."""
+        options = {"is_plain": is_plain, "storage_options": {"endpoint_url": url}}
+
+        def set_up(workers: int) -> Work:
+            caches = (tempfile.mkdtemp(dir=folder) for _ in range(ROUNDS))
+            opened = [peers.read_litdata("s3://data/lit", cache_dir=c, **options) for c in caches]
+            return lambda: one_pass(opened.pop()(workers))()
+
+        # Counts that divide the chunks, since two workers that share a download can fail.
+        return {f"{n} workers": partial(set_up, n) for n in (2, 4)}
+
     contenders = {
         f"{OURS}, s3://": delayed(s3),
         "  with no delay": delayed(s3, 0),
         "  http://": delayed(http),
-        "  http:// with no delay": delayed(http, 0),
         "  from the disk": by_default(module(str(folder))),
         "webdataset": delayed(with_workers(peers.read_shards(shards))),
-        "litdata, our decoder": delayed(
-            with_workers(peers.read_litdata("s3://data/lit", **streamed))
-        ),
+        "litdata": delayed(litdata(is_plain=True)),
+        "litdata, our decoder": delayed(litdata(is_plain=False)),
     }
     compare(f"JPEG in shards to mar_512, {DELAY:g} s a request: images", contenders)
 

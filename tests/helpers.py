@@ -1,9 +1,11 @@
 """Made-up data, and a model that records what it is fed."""
 
+import contextlib
 import hashlib
 import io
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -182,9 +184,18 @@ def fit(data, ckpt_path=None, model=None, **options):
     return model
 
 
+def free_port():
+    """Below those that the system hands to clients, which could take it before the ranks meet."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := 10_000 + secrets.randbelow(20_000)))
+            return port
+
+
 def start(*args, **options):
     """Python in a process group of its own, with these helpers importable."""
     environment = os.environ | {"PYTHONPATH": str(REPO / "tests"), "OMP_NUM_THREADS": "1"}
+    environment["MASTER_PORT"] = str(free_port())
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     command = [sys.executable, *map(str, args)]
     return subprocess.Popen(command, env=environment, start_new_session=True, **output, **options)
@@ -207,10 +218,7 @@ def run(*args, succeeds=True):
 
 def on_two_nodes(*args):
     """The output of each of two launches by torchrun, which meet on loopback."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    meeting = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}")
+    meeting = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
     nodes = [
         start("-m", "torch.distributed.run", *meeting, f"--node-rank={n}", *args) for n in "01"
     ]

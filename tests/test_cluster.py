@@ -130,12 +130,11 @@ def test_slurms_signal_saves_a_checkpoint_that_last_finds_and_resumes(t2i, tmp_p
     finish(process)
     assert Path("requeued").read_text() == "requeue 7\n"
 
-    os.utime(saved := "runs/flow/hpc_ckpt_1.ckpt")
-    step = torch.load(saved)["global_step"]
+    step = torch.load(saved := "runs/flow/hpc_ckpt_1.ckpt")["global_step"]
     for path in Path("saved").iterdir():
         cut(path)
     Path("saved/step=2.ckpt").write_bytes(b"")
-    os.utime(saved)
+    os.utime(saved, (time.time() + 1,) * 2)  # the newest, even by a coarse clock
     assert "passing over" not in t2i(*TRAIN, "--trainer.max_steps", step + 3)[1]
     t2i("train", *QUIET, "--trainer.max_steps", step + 3, "--trainer.default_root_dir", "whole")
     resumed, whole = (

@@ -109,6 +109,7 @@ class S3Client(Client):
         settings = {
             "max_pool_connections": 2 * REQUESTS_AT_ONCE,
             "retries": {"total_max_attempts": 1},  # since `request` repeats it
+            "parameter_validation": False,
             "connect_timeout": self.timeout,
             "read_timeout": self.timeout,
         }
