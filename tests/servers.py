@@ -57,7 +57,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif not path.endswith("/"):
             self.answer(301, Location=url.path + "/")
         else:
-            names = (quote(own.name) + "/" * own.is_dir() for own in local.iterdir())
+            names = (quote(own.name, "'") + "/" * own.is_dir() for own in local.iterdir())
             page = "".join(f'<a href="{name}">x</a>' for name in ("../", "?C=N", *names))
             self.answer(200, page.encode(), **{"Content-Type": "text/html"})
 

@@ -200,8 +200,8 @@ def test_stated_sizes_are_trusted_for_a_data_set_object(http):
 @pytest.mark.parametrize("where", ["a folder", "a bucket"])
 def test_index_dir_spares_other_nodes_and_runs_the_reading(t2i, http, s3, where, monkeypatch):
     make_shards("set")
-    write_jsonl(Path("m.jsonl"), [{"image": name, "text": "t"} for name in ("a.png", "b.png")])
-    tree(["a.png", "b.png"], ".")
+    tree(names := ["loose/a.png", "loose/b.png"], ".")
+    write_jsonl(Path("m.jsonl"), [{"image": name, "text": "t"} for name in names])
     shared = "indexes" if where == "a folder" else f"s3://data/{uuid.uuid4().hex}"
     options = {
         "train": [f"{http.url}/set/{{00..03}}.tar", f"{http.url}/m.jsonl"],

@@ -1,8 +1,10 @@
 """Servers that fail, secrets, and jobs of several processes."""
 
+import base64
 import json
 import pickle
 import random
+import shutil
 import time
 import traceback
 from pathlib import Path
@@ -29,7 +31,7 @@ from helpers import (
     start,
     write_jsonl,
 )
-from servers import KEYS
+from servers import KEYS, FolderServer
 from test_remote import make_shards, signatures
 
 SMALL = RANDOM | {"batch_size": 4, "num_workers": 0, "max_bad_fraction": 0}
@@ -252,3 +254,73 @@ def test_two_ranks_share_the_indexing_and_resume_on_a_local_copy_after_a_kill(ht
     assert [sorted(a + b) for a, b in zip(first, second, strict=True)] == list(
         map(sorted, expected)
     )
+
+
+@pytest.mark.parametrize("login", [f"me@lab.org:{SECRET}", f"KEY:a/{SECRET}", f"KEY:a?{SECRET}"])
+def test_a_login_is_a_secret_whatever_it_holds(http, login):
+    make_shards("set", shards=1)
+    url = http.url.replace("://", f"://{login}@") + "/set/00.tar"
+    data = ImageTextDataModule(url, **SMALL)
+    assert len(epoch(data)) == 3
+    sent = base64.b64decode(http.log[-1].headers["Authorization"].split()[1]).decode()
+    assert sent == login
+    assert SECRET not in f"{data} {data.hparams} {hide_in_text(url.replace('http', 's3'))}"
+    assert str(DataPath.of(f"{http.url}/a@b.tar")) == f"{http.url}/a@b.tar"
+
+
+def test_secrets_are_not_in_a_printed_config_nor_in_a_syntax_error(t2i):
+    output = t2i(
+        "train", "--data.storage_options", json.dumps({"secret": SECRET}), "--print_config"
+    )
+    assert "<secret>" in output[1] and SECRET not in output[1]
+    Path("data.yaml").write_text(f"storage_options: {{key: a, secret: {SECRET}")
+    output = t2i("plan", "--data", "data.yaml")[1]
+    assert "line 1" in output and SECRET not in output
+
+
+def test_headers_do_not_follow_a_redirect_to_another_site(http):
+    make_shards("set", shards=1)
+    other = FolderServer(".")
+
+    def redirect(path, request):
+        request.fault = None
+        request.answer(302, Location=other.url + path)
+        return "drop"
+
+    http.fault, key = redirect, {"X-Api-Key": SECRET}
+    assert epoch(ImageTextDataModule(f"{http.url}/set/00.tar", storage_options=key, **SMALL))
+    other.shutdown()
+    assert SECRET in str(http.log) and other.log and SECRET not in str(other.log)
+
+
+def test_a_folder_that_is_refused_is_never_passed_over_in_silence(http, caplog):
+    for name in "ab":
+        make_shards(f"set/{name}", shards=1)
+    http.fault = lambda path, _: 401 if path.startswith("/set/b") else None
+    with pytest.raises(DataError, match="access was refused"):
+        epoch(ImageTextDataModule(f"{http.url}/set/*/*.tar", **SMALL))
+    http.fault = lambda path, _: 403 if path.startswith("/set/b") else None
+    assert epoch(ImageTextDataModule(f"{http.url}/set/*/*.tar", **SMALL))
+    assert "set/b cannot be listed" in caplog.text
+
+
+def test_an_expired_signature_causes_no_stand_in(http):
+    make_images(Path("loose"), 8)
+    rows = [{"image": f"{http.url}/loose/{n}.png?X-Amz-Signature=1", "text": "t"} for n in range(8)]
+    http.fault = lambda path, _: 403 if path.endswith("/3.png") else None
+    with pytest.raises(DataError, match="may have expired"):
+        records(ImageTextDataModule(rows, web_links=True, buckets=8))
+
+
+def test_odd_names_and_patterns_from_urls(http, s3):
+    make_shards("set [v2]", shards=2)
+    make_images(Path("loose"), 4)
+    shutil.copytree("loose", "masks")
+    start, options = s3.upload(".", "odd"), {"storage_options": s3.options, "buckets": 8}
+    assert len(records(ImageTextDataModule(f"{start}/set [v2]/*.tar", **options))) == 24
+    rows = [{"image": f"{start}/loose/{n}.png", "text": "t"} for n in range(4)]
+    extra = {"twin": {"pattern": "../masks/{name}"}}
+    for row in records(ImageTextDataModule(rows, extra_images=extra, **options)).values():
+        assert torch.equal(row["images"], row["images_twin"])
+    Path("loose/dog's").mkdir()
+    assert "dog's" in DataPath.of(f"{http.url}/loose").listing().folders

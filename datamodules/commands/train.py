@@ -12,7 +12,7 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ProgressBar, TQDMProgressBar
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -72,11 +72,6 @@ class EncodeOptions:
         return [EncodeCallback(encoder, chunk_size=self.chunk_size) for encoder in encoders]
 
 
-class _SaveConfigWithoutSecrets(SaveConfigCallback):
-    def __init__(self, parser: Any, config: Namespace, *rest: Any, **named: Any) -> None:
-        super().__init__(parser, _without_secrets(config), *rest, **named)
-
-
 def _without_secrets(value: Any, name: str = "") -> Any:
     if isinstance(value, Namespace):
         copy = value.clone()
@@ -95,6 +90,10 @@ class _Parser(ConfigParser):
         self.is_help_short = bool({"-h", "--help"} & set(args or ()))
         args = ["--help"] if "--help-all" in (args or ()) else args
         return super().parse_args(args, *rest, **named)
+
+    def dump(self, config: Namespace, *rest: Any, **named: Any) -> str:
+        """For a run's config.yaml, and for --print_config."""
+        return super().dump(_without_secrets(config), *rest, **named)
 
     def format_help(self, *rest: Any, **named: Any) -> str:
         if self.is_help_short:
@@ -169,7 +168,6 @@ def make_cli(command: str, description: str | None, args: list[str]) -> TrainCLI
         run=False,
         seed_everything_default=0,
         parser_kwargs={"prog": f"t2i {command}", "description": description, **PARSER_OPTIONS},
-        save_config_callback=_SaveConfigWithoutSecrets,
         save_config_kwargs={"overwrite": True},
     )
     write_whole_checkpoints(cli.trainer)

@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from datamodules.errors import DataError, gist
+from datamodules.io.urls import is_url
 
 
 def find_config(name: str, *, may_be_data: bool = True) -> Path | None:
@@ -16,6 +17,8 @@ def find_config(name: str, *, may_be_data: bool = True) -> Path | None:
     package = Path(__file__).parents[1]
     bundled = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     is_yaml = name.lower().endswith((".yaml", ".yml"))
+    if is_url(name) and name.partition("?")[0].lower().endswith((".yaml", ".yml")):
+        raise DataError("A config must be on a disk. Download it; the paths in it may be URLs.")
     if (os.path.exists if may_be_data else os.path.isfile)(os.path.expanduser(name)):
         return Path(name).expanduser() if is_yaml else None
     choices = {path.stem: path for path in sorted(bundled.rglob("*.yaml"))}
@@ -27,7 +30,8 @@ def find_config(name: str, *, may_be_data: bool = True) -> Path | None:
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(path.read_bytes())
+        with path.open("rb") as file:  # from bytes, an error would quote a line, secrets and all
+            content = yaml.safe_load(file)
     except OSError as error:
         raise DataError(f"Cannot read the config {path}: {error.strerror}.") from error
     except (yaml.YAMLError, RecursionError) as error:

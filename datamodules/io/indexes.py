@@ -34,7 +34,7 @@ def state_of_many(paths: list[DataPath]) -> str:
     """The same, except that of remote files it knows only what listings tell."""
     if not any(path.url for path in paths):
         return state_of(paths)
-    list_folders_of(paths)
+    list_folders_of(paths, pages_too=True)
     versions = (own.listed_version() if (own := path.remote) else path.version() for path in paths)
     return hashlib.sha256(repr([*zip(map(str, paths), versions, strict=True)]).encode()).hexdigest()
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from datamodules.errors import DataError
 from datamodules.io import downloads
-from datamodules.io.clients.base import Client, Entries, Piece
+from datamodules.io.clients.base import Client, Entries, Piece, Refused
 from datamodules.io.clients.http import HttpClient, is_header
 from datamodules.io.clients.hub import HubClient
 from datamodules.io.clients.other import FsspecClient
@@ -180,14 +180,14 @@ class RemoteFile:
 
     @contextmanager
     def _as_a_link(self) -> Iterator[None]:
-        """That another site forbids an image says nothing of the user's credentials."""
+        """That another site forbids an image says nothing of credentials, unless it is signed."""
         try:
             yield
         except StorageError as error:
-            is_final = not isinstance(error.__cause__, Outage) and not isinstance(
-                error, UnusableFile
-            )
-            if self.is_link and is_final:
+            if isinstance(error, Refused) and "sig" in self.url.query.lower():
+                raise Refused(f"{error} Its signature may have expired.", error.cause) from None
+            is_outage = isinstance(error.__cause__, Outage)
+            if self.is_link and not is_outage and not isinstance(error, UnusableFile):
                 raise UnusableFile(str(error), error.cause) from None
             raise
 

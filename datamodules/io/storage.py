@@ -15,6 +15,7 @@ import pyarrow as pa
 from datamodules.io.clients.base import Refused
 from datamodules.io.failures import RETRY_SECONDS, MissingFile, UnusableFile, while_away
 from datamodules.io.local import LocalFile
+from datamodules.io.notices import notice
 from datamodules.io.remote import RemoteFile, Servers
 from datamodules.io.threads import REQUESTS_AT_ONCE, map_in_threads
 from datamodules.io.urls import Url, is_url, is_web_link
@@ -166,7 +167,9 @@ class DataPath:
         else:
             try:
                 listing = self.listing(hidden=first.startswith("."), and_below=bool(rest))
-            except UnusableFile:
+            except UnusableFile as error:
+                if not isinstance(error, MissingFile):
+                    notice(f"{self} cannot be listed ({error.cause}), so nothing in it is taken.")
                 return []
             files, folders = (fnmatch.filter(names, first) for names in listing)
             files += folders
@@ -208,9 +211,10 @@ class DataPath:
         return DataPath(url.text, self.storage, url, self.is_link)
 
 
-def list_folders_of(paths: Iterable[DataPath]) -> None:
+def list_folders_of(paths: Iterable[DataPath], *, pages_too: bool = False) -> None:
     """So that the versions of remote files need no request for each, where listings tell them."""
-    folders = {path.parent for path in paths if path.url and not is_web_link(path.text)}
+    remote = (path for path in paths if path.url and not path.is_link)
+    folders = {path.parent for path in remote if pages_too or not is_web_link(path.text)}
     for folder in folders if len(folders) <= _MOST_LISTINGS else ():
         with suppress(UnusableFile, Refused):  # some credentials only allow reading
             assert folder.remote is not None

@@ -13,7 +13,8 @@ HIDDEN = "<secret>"
 _SCHEME = r"(?:\w+::)*[a-zA-Z][\w+.-]+://"
 _START = re.compile(_SCHEME)
 _IN_TEXT = re.compile(_SCHEME + r"""[^\s"']+""")
-_LOGIN = re.compile(r"(?<=://)([^/@]*)@")
+# People leave an @ in a user's name unescaped, and AWS's secrets have slashes. A port is no login.
+_LOGIN = re.compile(r"(.*?://)([^/?]*|[^/:\[?]+:(?!\d+[/?])[^@]*)@")
 _CHAINED = re.compile(r"(?!https?:).*?://[^\[]*?(::.*)")  # as in zip://a.jpg::s3://b/c.zip
 # Of storage_options, only these are known to be no secret.
 _PUBLIC_OPTIONS = {
@@ -37,12 +38,13 @@ class Url:
         is_web, outer, login = is_web_link(given), "", ""
         if chained := _CHAINED.fullmatch(given):
             given, outer = given[: chained.start(1)], chained[1]
+        # In abfs://container@account, it is no login.
+        match = _LOGIN.match(given)
+        if match and match[1].count("://") == 1 and (is_web or ":" in match[2]):
+            given, login = match[1] + given[match.end() :], match[2]
         text, mark, query = given.partition("?")
         if not is_web and "=" not in query:  # a wildcard
             text, query = text + mark + query, ""
-        # In abfs://container@account, it is no login.
-        if (match := _LOGIN.search(text)) and (is_web or ":" in match[1]):
-            text, login = text[: match.start()] + text[match.end() :], match[1]
         scheme, _, rest = text.partition("://")
         rest = unquote(rest) if is_web else rest
         return cls(f"{scheme}://{rest.rstrip('/')}", login, query, outer, text)
@@ -73,7 +75,9 @@ class Url:
         if is_web_link(text):
             text = self.written or f"{self.origin}/{quote(self.path)}"
             text = text.rstrip("/") + end if end else text
-        text = text.replace("://", f"://{self.login}@", 1) if self.login else text
+        if self.login:
+            login = quote(self.login, ":%") if is_web_link(text) else self.login
+            text = text.replace("://", f"://{login}@", 1)
         return text + f"?{self.query}" * bool(self.query) + self.outer
 
 

@@ -118,6 +118,8 @@ class _Discovery:
     def _index_remote_files(self, paths: list[DataPath]) -> None:
         """Several at once, into the cache, where they are then found."""
         paths = [path for path in paths if path.url and is_shard(path.name)]
+        if self.options.pairs:  # which tar shards cannot hold
+            paths = [path for path in paths if path.suffix != ".tar"]
         versions_of(paths)
         files = [FileToIndex(path, self.options) for path in paths]
         if not (files := [own for own in files if not own.entry.is_dir()]):

@@ -43,7 +43,8 @@ def without_secrets(paths: pa.StringArray) -> pa.StringArray:
     if not _has_urls(paths):
         return paths
     paths = pc.replace_substring_regex(paths, r"^(\w+://[^?]*)\?.*", r"\1")
-    return pc.replace_substring_regex(paths, r"^(https?://)[^/]*@|^(\w+://)[^/]*:[^/]*@", r"\1\2")
+    login = r"^(https?://)[^/]*@|^(\w+://)[^/\[]*:(?:[^/]*|\d*[^\d/][^@]*)@"
+    return pc.replace_substring_regex(paths, login, r"\1\2")
 
 
 def _has_urls(paths: pa.StringArray) -> bool:

@@ -43,8 +43,12 @@ def has_pattern(text: str) -> bool:
 
 
 def _is_a_name(path: DataPath) -> bool:
-    """A server is not asked, since it may refuse to say what it lacks."""
-    return not has_pattern(path.url.path) if path.url else path.exists()
+    """A server is asked only of brackets, since it may refuse to say what it lacks."""
+    if path.url and not has_pattern(path.url.path):
+        return True
+    if path.url and has_pattern(path.url.path.replace("[", "")):
+        return False
+    return path.exists()
 
 
 def _without_braces(pattern: str, path: DataPath) -> list[str]:

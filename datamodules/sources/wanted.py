@@ -9,9 +9,11 @@ from numbers import Real
 from typing import Any
 
 from datamodules.errors import require
+from datamodules.io.urls import is_url
 from datamodules.sources.fields import LOSER, WINNER
 
 SOURCE_FILE, SOURCE_ROW = "source_file", "source_row"  # columns that every record has
+_URL = re.compile(r"(\w+://[^/]*)([^?]*)(\?.*)?")
 _PLACEHOLDER = re.compile(r"\{(stem|name|suffix)\}")
 
 
@@ -24,11 +26,16 @@ class ExtraImage:
 
     def beside(self, image: str) -> str:
         """Where the pattern leads from an image's path."""
+        host, query = "", ""
+        if url := _URL.fullmatch(image):
+            host, image, query = url.groups("")
         folder, name = posixpath.split(image)
         stem, suffix = posixpath.splitext(name)
         parts = {"stem": stem, "name": name, "suffix": suffix}
         own = _PLACEHOLDER.sub(lambda match: parts[match[1]], self.pattern)
-        return posixpath.normpath(posixpath.join(folder, own))
+        return (
+            own if is_url(own) else host + posixpath.normpath(posixpath.join(folder, own)) + query
+        )
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import os
 import re
 import urllib.request
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -26,8 +27,8 @@ from datamodules.io.failures import MissingFile, UnusableFile
 from datamodules.io.urls import Url
 from datamodules.io.versions import REMOTE_FOLDER, Status, Version
 
-_LINK = re.compile(r"""<a\s[^>]*?href=["']([^"'?#]+)["']""", re.IGNORECASE)
-_LONGEST_PAGE = 1 << 28
+_LINK = re.compile(r"""<a\s[^>]*?href=(["'])((?:(?!\1)[^?#])+)\1""", re.IGNORECASE)
+_LONGEST_PAGE, _MOST_REDIRECTS = 1 << 28, 10
 
 
 def is_header(option: str) -> bool:
@@ -40,25 +41,28 @@ class HttpClient(Client):
 
     def status(self, url: Url) -> Status | None:
         """By a GET, since a signed URL is for one method only."""
-        try:
-            piece, is_folder = self._fetch("reach", url, url.with_secrets(), 0, 1, None)
-        except MissingFile:
-            return None
-        return REMOTE_FOLDER if is_folder else Status(piece.version, is_file=True)
+        has_suffix = "." in url.path.rpartition("/")[2]
+        for end in ("",) if has_suffix else ("", "/"):  # not all servers add a folder's slash
+            with suppress(MissingFile):
+                piece, is_folder = self._fetch("reach", url, url.with_secrets(end), 0, 1, None)
+                return REMOTE_FOLDER if is_folder else Status(piece.version, is_file=True)
+        return None
 
     def entries(self, url: Url, deep: bool) -> tuple[Entries, bool]:
         """The links on a folder's page. Each file gets the version of that page."""
         try:
             page, _ = self._fetch("list", url, url.with_secrets("/"), 0, -1, _LONGEST_PAGE)
         except (MissingFile, Refused) as error:
-            raise UnusableFile(
+            if isinstance(error, Refused) and "answered 403" not in error.cause:  # as nginx says it
+                raise
+            raise (MissingFile if isinstance(error, MissingFile) else UnusableFile)(
                 f"Cannot list {url.text}: the server has no page for it. Name a manifest, or "
                 "shards by a range such as {00000..00999}.tar.",
                 error.cause,
             ) from None
         text, entries = page.content.decode(errors="replace"), {}
         here, file = f"/{url.path}/".replace("//", "/"), Status(Version.tagged(-1, text), True)
-        for link in _LINK.findall(text):
+        for _, link in _LINK.findall(text):
             target = urlsplit(urljoin(url.at(url.path).with_secrets("/"), html.unescape(link)))
             path = unquote(target.path)
             name = path.removeprefix(here).removesuffix("/")
@@ -77,7 +81,7 @@ class HttpClient(Client):
     def meaning(self, error: Exception) -> Exception:
         import aiohttp
 
-        if isinstance(error, aiohttp.ClientSSLError | aiohttp.TooManyRedirects):
+        if isinstance(error, aiohttp.ClientSSLError):
             return ValueError(f"{type(error).__name__}: {error}")
         return error
 
@@ -89,10 +93,8 @@ class HttpClient(Client):
 
         async def fetch(session: Any) -> tuple[Piece, bool]:
             headers = {"Range": range_header(offset, length)} if length >= 0 else {}
-            target = URL(address, encoded=address.isascii() and " " not in address)
-            async with session.get(
-                target, headers=headers, **self._own("ssl", "proxy", "auth")
-            ) as answer:
+            target = URL(address, encoded=_is_encoded(address))
+            async with await self._answer(session, target, headers) as answer:
                 if answer.status == 416:  # the file ends before the range begins
                     size = answer.headers.get("content-range", "/0").rpartition("/")[2]
                     return Piece(b"", Version.tagged(int(size), answer.headers.get("etag"))), False
@@ -110,6 +112,30 @@ class HttpClient(Client):
 
         return self.request(verb, url, lambda: sync(get_loop(), fetch, self.connection(connect)))
 
+    async def _answer(self, session: Any, target: Any, headers: dict[str, str]) -> Any:
+        """After any redirects. aiohttp would pass a key in a header on to another site."""
+        origin, settings = target.origin(), self._own("ssl", "proxy")
+        for _ in range(_MOST_REDIRECTS):
+            own: dict[str, Any] = {"headers": headers}
+            if target.origin() == origin:
+                own = {"headers": self._headers() | headers, **self._own("auth")}
+            answer = await session.get(target, allow_redirects=False, **own, **settings)
+            if answer.status not in (301, 302, 303, 307, 308) or "location" not in answer.headers:
+                return answer
+            answer.release()
+            location = answer.headers["location"]
+            target = target.join(type(target)(location, encoded=_is_encoded(location)))
+        raise ValueError("it redirects without end")
+
+    def _headers(self) -> dict[str, str]:
+        options = self.options
+        headers = {name: value for name, value in options.items() if is_header(name)}
+        return (
+            headers
+            | options.get("client_kwargs", {}).get("headers", {})
+            | options.get("headers", {})
+        )
+
     def _own(self, *names: str) -> Mapping[str, Any]:
         return {name: self.options[name] for name in names if name in self.options}
 
@@ -118,17 +144,19 @@ class HttpClient(Client):
 
         known = inspect.signature(aiohttp.ClientSession).parameters  # s3fs has client_kwargs too
         settings = {k: v for k, v in self.options.get("client_kwargs", {}).items() if k in known}
-        headers = {name: value for name, value in self.options.items() if is_header(name)}
-        headers |= {**settings.pop("headers", {}), **self.options.get("headers", {})}
+        settings["headers"] = {"Accept-Encoding": "identity"}
         defaults: dict[str, Any] = {
             "timeout": aiohttp.ClientTimeout(sock_connect=self.timeout, sock_read=self.timeout),
             "trust_env": bool(urllib.request.getproxies().keys() & {"http", "https"}),
             "read_bufsize": 1 << 20,
         }
-        headers = {"Accept-Encoding": "identity"} | headers
-        session = aiohttp.ClientSession(headers=headers, **defaults | settings)
+        session = aiohttp.ClientSession(**defaults | settings)
         atexit.register(_close, session, os.getpid())
         return session
+
+
+def _is_encoded(address: str) -> bool:
+    return address.isascii() and " " not in address
 
 
 def _close(session: Any, owner: int) -> None:
