@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from datamodules.datasets.options import HasOptions, with_options
@@ -20,6 +21,7 @@ from datamodules.datasets.split import Split
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError, require
 from datamodules.io import cache
+from datamodules.io.arrays import shared
 from datamodules.io.failures import RETRY_SECONDS
 from datamodules.io.storage import DataPath, Storage
 from datamodules.load.collate import copy_rows, padded_shape
@@ -144,6 +146,7 @@ class Dataset(ABC):
     def splits(self) -> Splits:
         splits = self.open_splits()
         self.forget_listings()
+        pa.default_memory_pool().release_unused()
         if os.environ.get("LOCAL_RANK", "0") == "0":
             cache.clean()  # only now, when all that is wanted of the cache is marked as used
         return splits
@@ -288,7 +291,9 @@ class Dataset(ABC):
     ) -> Splits:
         """One source's splits, after `exclude` and `val_fraction`."""
         splits = select(train, val, test, self._excluded, self.options.val_fraction)
-        return Splits(*({0: split} if split else {} for split in splits))
+        return Splits(
+            *({0: own.only(shared(own.records.indices))} if own else {} for own in splits)
+        )
 
 
 def embeddings_of(texts: Sequence[Text], length: int | None = None) -> torch.Tensor | None:
@@ -304,16 +309,16 @@ def embeddings_of(texts: Sequence[Text], length: int | None = None) -> torch.Ten
 def _fingerprint(splits: Sequence[Split]) -> dict[str, str]:
     """All that the plan takes from these splits, and nothing that depends on where they lie."""
 
-    def digest(*parts: bytes) -> str:
+    def digest(*parts: bytes | memoryview) -> str:
         return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
     def entries(split: Split) -> tuple[str, ...]:
         records = split.records
         return (
             str(len(records)),
-            digest(split.source.digest.encode(), records.indices.tobytes()),
+            digest(split.source.digest.encode(), records.indices.data),
             " ".join(f"{height}x{width}" for height, width in records.sizes),
-            digest(records.bucket_ids(records.indices).tobytes()),
+            digest(records.bucket_ids(records.indices).data),
         )
 
     names = ("records", CAPTIONS, "buckets", "bucket of each record")

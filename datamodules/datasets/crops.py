@@ -10,6 +10,7 @@ log = logging.getLogger(__name__)
 
 HEAVY_CROP = 0.4
 _FEW_RECORDS = 100_000  # up to here, several epochs are looked at, since they differ
+_TOO_MANY_RECORDS = 1_000_000  # to delay each start for the few that are pooled
 
 
 def worst_crop(dataset: Dataset, world_size: int) -> float | None:
@@ -29,6 +30,8 @@ def worst_crop(dataset: Dataset, world_size: int) -> float | None:
 
 
 def log_worst_crop(dataset: Dataset, world_size: int) -> None:
+    if sum(len(split.records) for split in dataset.splits.train.values()) > _TOO_MANY_RECORDS:
+        return
     if share := worst_crop(dataset, world_size):
         log.log(logging.WARNING if share > HEAVY_CROP else logging.INFO, describe_crop(share))
 

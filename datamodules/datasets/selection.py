@@ -6,9 +6,10 @@ from typing import TypeVar
 
 from datamodules.datasets.split import Split
 from datamodules.errors import DataError
+from datamodules.io.arrays import kept
 from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath
-from datamodules.plan.holdout import hold_out
+from datamodules.plan.holdout import held_out
 from datamodules.sources.exclude import excluded
 
 T = TypeVar("T", str, DataPath)
@@ -34,12 +35,12 @@ def without_excluded(
             f"{len(unused)} names in exclude match no record, such as {min(unused)}. "
             "If the data set has moved, write the list again with `t2i check`."
         )
-    kept = []
+    rests = []
     for split, mask in zip(splits, masks, strict=True):
-        kept.append(split.only(split.records.indices[~mask[split.records.indices]]))
-        if not kept[-1].records:
+        rests.append(split.only(split.records.indices[~mask[split.records.indices]]))
+        if not rests[-1].records:
             raise DataError(f"exclude leaves nothing of {split.source.name}. Shorten it.")
-    return kept
+    return rests
 
 
 def select(
@@ -52,9 +53,21 @@ def select(
     splits = without_excluded([split for split in (train, val, test) if split], exclude)
     train, val, test = (splits.pop(0) if given else None for given in (train, val, test))
     if val_fraction and train and not val:
-        kept, held = hold_out(train.records.indices, train.source.groups(), val_fraction)
-        return train.only(kept), train.only(held), test
+        return *_divided(train, val_fraction), test
     if val_fraction:
         cause = "validation data is given" if val else "there is no training data"
         notice(f"val_fraction is not used, since {cause}.")
     return train, val, test
+
+
+def _divided(split: Split, fraction: float) -> tuple[Split, Split]:
+    source, indices = split.source, split.records.indices
+    in_source = kept("holdout", source.state, fraction, lambda: held_out(source.groups(), fraction))
+    is_held = in_source[indices]
+    if is_held.all() or not is_held.any():
+        raise DataError(
+            f"val_fraction={fraction} leaves one side empty: there are {len(indices)} records, in "
+            f"{source.groups().max() + 1} groups that share an image or a pair's prompt. Change "
+            "it, or add data."
+        )
+    return split.only(indices[~is_held]), split.only(indices[is_held])

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from datamodules.errors import BadRecord, DataError
+from datamodules.io.arrays import shared
 from datamodules.load.collate import Buffers, Collator, FreshBuffers
 from datamodules.load.context import Augmentation, BatchContext
 from datamodules.load.readers import Reader, Record
@@ -118,14 +119,12 @@ class Split:
 
     def _candidates(self, bad: int, step: Step, context: BatchContext) -> Iterator[int]:
         """They depend on the step, and not on who loads it. Those that it holds come last."""
-        everyone = self.records.indices
-        same_bucket = everyone[self.records.bucket_ids(everyone) == step.bucket]
+        records = self.records
+        same_bucket = (records.counts[step.bucket], partial(records.in_bucket, step.bucket))
         lots = bits(key_of(context.key("stand-in"), bad), np.arange(_TRIES))
-        for among in (same_bucket, everyone):
-            if len(among) > _TRIES:
-                drawn = among[lots % np.uint64(len(among))]
-            else:
-                drawn = among[np.argsort(lots[: len(among)])]
+        for count, pick in (same_bucket, (len(records), records.indices.take)):
+            places = lots % np.uint64(count) if count > _TRIES else np.argsort(lots[:count])
+            drawn = pick(places.astype(np.int64))
             in_step = np.isin(drawn, step.indices)
             yield from drawn[np.argsort(in_step, kind="stable")].tolist()
 
@@ -143,7 +142,7 @@ def all_records(
     if buckets is None:
         return Records(indices)
     bucket_of = np.zeros(len(source), np.uint16) if sizes is None else buckets.assign(sizes)
-    return limited(BucketedRecords(indices, buckets, bucket_of), source, max_crop)
+    return limited(BucketedRecords(indices, buckets, shared(bucket_of)), source, max_crop)
 
 
 def limited(records: BucketedRecords, source: Source, max_crop: float | None) -> BucketedRecords:
@@ -153,5 +152,5 @@ def limited(records: BucketedRecords, source: Source, max_crop: float | None) ->
     return CropLimitedRecords(
         **vars(records),
         max_crop=float(max_crop),
-        image_sizes=np.zeros((len(source), 2), np.int8) if sizes is None else sizes,
+        image_sizes=shared(np.zeros((len(source), 2), np.int8)) if sizes is None else sizes,
     )

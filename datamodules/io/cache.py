@@ -26,10 +26,14 @@ from datamodules.io.failures import RETRY_SECONDS
 from datamodules.io.local import LocalFile
 from datamodules.io.urls import is_url
 
-_VERSION = 4  # raise it when what is cached, or how it is read, changes
+_VERSION = 5  # raise it when what is cached, or how it is read, changes
 _KEEP_SECONDS = 7 * 24 * 3600
 _SUBJECT = re.compile(r"[0-9a-f]{24}")
 _ORIGIN = "origin.json"
+
+
+class CannotWrite(DataError):
+    """The cache is read-only, or full."""
 
 
 def cache_folder() -> Path:
@@ -66,7 +70,7 @@ def cached(
                     (subject / _ORIGIN).write_text(json.dumps(origin))
                     _build(entry, build)
         except OSError as error:
-            raise DataError(
+            raise CannotWrite(
                 f"Cannot write an index into {subject}: {error}. Free some space there, or set "
                 "T2I_CACHE_DIR to a folder that you can write to."
             ) from error
@@ -74,10 +78,11 @@ def cached(
     return entry
 
 
-def same_state(state: str) -> list[Path]:
-    """The entries for a source in this state, made with any options and by any release."""
-    entries = cache_folder().glob(f"*/{_short(state)}*")
-    return [entry for entry in entries if entry.suffix != ".partial"]
+def same_state(entry: Path) -> list[Path]:
+    """The entries for the same source in the same state, with any options and of any release."""
+    earlier = _entries_by_state(cache_folder()).get(_state(entry), [])
+    entries = {*earlier, *entry.parent.glob(f"{_state(entry)}*")}
+    return sorted(own for own in entries if own.suffix != ".partial")
 
 
 def mark_used(entry: Path) -> None:
@@ -91,6 +96,7 @@ def clean() -> None:
     The week is for others who share the folder: a job of an earlier release, or a node that sees
     other files under the same paths.
     """
+    _entries_by_state.cache_clear()
     with contextlib.suppress(OSError):
         for subject in cache_folder().iterdir():
             if _SUBJECT.fullmatch(subject.name) and (subject / "lock").exists():
@@ -127,6 +133,15 @@ def _is_reachable(subject: Path) -> bool:
         return False
     source = origin["source"]
     return source is None or is_url(source) or LocalFile(source, RETRY_SECONDS).status() is not None
+
+
+@lru_cache(maxsize=1)
+def _entries_by_state(folder: Path) -> dict[str, list[Path]]:
+    """Listed once for each set-up, and not for each of its thousands of files."""
+    entries: dict[str, list[Path]] = {}
+    for entry in folder.glob("*/" + "[0-9a-f]" * 8 + "*"):
+        entries.setdefault(_state(entry), []).append(entry)
+    return entries
 
 
 def _state(entry: Path) -> str:

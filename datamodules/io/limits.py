@@ -3,7 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
-from datamodules.errors import BadRecord, require
+from datamodules.errors import BadRecord, DataError, require
+
+MOST_RECORDS = 2**31 - 1  # in a source, whose ids have 32 bits
+
+
+def check_record_count(name: str, count: int) -> None:
+    if count > MOST_RECORDS:
+        raise DataError(
+            f"{name} has {count:,} records, and a source can hold {MOST_RECORDS:,}. Divide it "
+            "among several DataModules, and join those with MixedDataModule."
+        )
 
 
 @dataclass(frozen=True)

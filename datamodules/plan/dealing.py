@@ -11,6 +11,8 @@ from datamodules.plan.draws import key_of, permutation
 from datamodules.plan.quotas import step_quotas
 from datamodules.plan.steps import PADDING, Plan, cut_into_steps, join
 
+_BLOCK = 4096  # records
+
 
 @dataclass(frozen=True, eq=False)
 class Records:
@@ -28,6 +30,15 @@ class Records:
 
     def bucket_ids(self, indices: np.ndarray) -> np.ndarray:
         return np.zeros(len(indices), np.uint16)
+
+    @property
+    def counts(self) -> np.ndarray:
+        """Of records, for each bucket id."""
+        return np.array([len(self)])
+
+    def in_bucket(self, bucket: int, places: np.ndarray) -> np.ndarray:
+        """The records at these places among those of one bucket."""
+        return self.indices[places]
 
     def global_batches(self, batching: Batching) -> np.ndarray:
         """For each bucket id."""
@@ -54,7 +65,7 @@ class Records:
         """Steps that hold every record once, in its own bucket, padded to even out the ranks."""
         world_size, batches = batching.world_size, self.global_batches(batching)
         ids, plans = self.bucket_ids(self.indices), []
-        for bucket in np.flatnonzero(histogram(ids, len(batches))):
+        for bucket in np.flatnonzero(self.counts):
             members = self.indices[ids == bucket]
             members = np.pad(members, (0, -len(members) % world_size), constant_values=PADDING)
             starts = np.arange(0, len(members), batches[bucket])
@@ -95,11 +106,25 @@ class BucketedRecords(Records):
         return batching.global_batches(self.buckets)
 
     def step_count(self, batching: Batching) -> int:
-        return int(step_quotas(self._counts, self.global_batches(batching), self.buckets).sum())
+        return int(step_quotas(self.counts, self.global_batches(batching), self.buckets).sum())
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self._counts_before[:, -1]
+
+    def in_bucket(self, bucket: int, places: np.ndarray) -> np.ndarray:
+        before, found = self._counts_before[bucket], []
+        for place, block in zip(places, before.searchsorted(places, "right") - 1, strict=True):
+            own = self.indices[block * _BLOCK :][:_BLOCK]
+            found.append(own[self.bucket_ids(own) == bucket][place - before[block]])
+        return np.array(found, np.int64)
 
     @cached_property
-    def _counts(self) -> np.ndarray:
-        return histogram(self.bucket_ids(self.indices), len(self.sizes))
+    def _counts_before(self) -> np.ndarray:
+        """[bucket, block]: its records in all earlier blocks. So a search looks at one block."""
+        blocks = (self.indices[at : at + _BLOCK] for at in range(0, len(self), _BLOCK))
+        counts = [np.bincount(self.bucket_ids(own), minlength=len(self.sizes)) for own in blocks]
+        return np.cumsum([np.zeros(len(self.sizes), np.int64), *counts], axis=0).T.copy()
 
     def _fill_steps(self, indices: np.ndarray, batching: Batching, key: int) -> Plan:
         """Each bucket gets a quota of steps, and fills it with its own records.

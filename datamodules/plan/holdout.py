@@ -2,22 +2,17 @@
 
 import numpy as np
 
-from datamodules.errors import DataError
 from datamodules.plan.draws import key_of, permutation
 
 
-def hold_out(
-    records: np.ndarray, groups: np.ndarray, fraction: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """(train, val). `groups` numbers the source's records; a group stays on one side."""
-    # Sized by the whole source, so that excluding a record moves no other across the split.
+def held_out(groups: np.ndarray, fraction: float) -> np.ndarray:
+    """For each record, whether it is for validation. Records of one group stay on one side.
+
+    It goes by the whole source, so that excluding a record moves no other across the split.
+    """
     sizes = np.bincount(groups)
     order = permutation(key_of("holdout"), len(sizes))
     needed = np.searchsorted(np.cumsum(sizes[order]), max(1, round(fraction * len(groups)))) + 1
-    held = np.isin(groups[records], order[:needed])
-    if held.all() or not held.any():
-        raise DataError(
-            f"val_fraction={fraction} leaves one side empty: there are {len(records)} records, in "
-            f"{len(sizes)} groups that share an image or a pair's prompt. Change it, or add data."
-        )
-    return records[~held], records[held]
+    is_held = np.zeros(len(sizes), bool)
+    is_held[order[:needed]] = True
+    return is_held[groups]

@@ -43,7 +43,7 @@ class CropLimitedRecords(BucketedRecords):
     image_sizes: np.ndarray  # for every position in the source; 0 where unknown
 
     def step_count(self, batching: Batching) -> int:
-        return sum(steps.repeats for steps in self._layout(self._counts, batching))
+        return sum(steps.repeats for steps in self._layout(self.counts, batching))
 
     def same_steps(self, one: Batching, other: Batching) -> bool:
         return one == other
@@ -98,13 +98,15 @@ class CropLimitedRecords(BucketedRecords):
     @cached_property
     def _extremes(self) -> np.ndarray:
         """For each bucket, the (height, width) of its tallest and of its widest image."""
-        known = self.indices[self.image_sizes[self.indices].all(1)]
-        heights, widths = self.image_sizes[known].T
-        ids, ratios = self.bucket_ids(known), widths / heights
         own = np.array([width / height for height, width in self.sizes])
         lowest, highest = np.full(len(own), np.inf), np.zeros(len(own))
-        np.minimum.at(lowest, ids, ratios)
-        np.maximum.at(highest, ids, ratios)
+        for start in range(0, len(self), 1 << 16):
+            indices = self.indices[start : start + (1 << 16)]
+            heights, widths = self.image_sizes.take(indices, axis=0).T
+            is_known = (heights > 0) & (widths > 0)
+            ids, ratios = self.bucket_ids(indices[is_known]), widths[is_known] / heights[is_known]
+            np.minimum.at(lowest, ids, ratios)
+            np.maximum.at(highest, ids, ratios)
         extremes = np.where(highest > 0, [lowest, highest], own).T
         return np.stack([np.ones_like(extremes), extremes], axis=-1)
 

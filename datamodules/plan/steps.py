@@ -11,8 +11,8 @@ from datamodules.plan.buckets import Size
 PADDING = -1
 STEP = np.dtype(
     [
-        (name, np.int64)
-        for name in ("start", "length", "bucket", "height", "width", "source", "epoch")
+        *(("start", np.int64), ("length", np.int32), ("bucket", np.uint16)),
+        *(("height", np.int32), ("width", np.int32), ("source", np.uint16), ("epoch", np.int64)),
     ]
 )
 
@@ -43,7 +43,7 @@ class Plan(Sequence[Step]):
         if isinstance(at, slice | np.ndarray):
             return replace(self, table=self.table[at])
         start, length, bucket, height, width, source, epoch = self.table[at].item()
-        indices = self.records[start : start + length].astype(np.int64)
+        indices = np.array(self.records[start : start + length], np.int64)
         size = (height, width) if height else None
         return Step(indices.reshape(self.world_size, -1), size, bucket, source, epoch)
 

@@ -14,6 +14,7 @@ from datamodules.datasets.base import Dataset
 from datamodules.datasets.split import LoadedBatch, Split
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError
+from datamodules.io.arrays import mark_arrays_used
 from datamodules.load.batch import Batch
 from datamodules.load.collate import Buffers
 from datamodules.load.readers import Record
@@ -107,6 +108,7 @@ class BatchFetcher:
         results = self.workers.map(tasks)
         for (batch, problems), step in zip(results, plan, strict=True):
             self.bad_records.add(self._splits[step.source], step.source, problems)
+            mark_arrays_used()
             self.seconds_waited += time.perf_counter() - asked
             yield self._deliver(cast(Batch, batch), step)
             asked = time.perf_counter()

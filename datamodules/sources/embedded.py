@@ -24,8 +24,8 @@ IMAGES, INDEX = "images", "index"  # in a cache entry
 class EmbeddedImages:
     """Writes the copy for the cache entry that is being built."""
 
-    def __init__(self, entry: Path, state: str, limits: Limits) -> None:
-        self._path, self._state, self._limits = entry / IMAGES, state, limits
+    def __init__(self, entry: Path, limits: Limits) -> None:
+        self._path, self._limits = entry / IMAGES, limits
         self._file: IO[bytes] | None = None
         self._offsets: dict[str, int] = {}  # by cell
 
@@ -47,7 +47,7 @@ class EmbeddedImages:
     def _link_to_earlier_copy(self) -> None:
         # It fails where there are no hard links, or on another user's copy. Then there is a second.
         with suppress(OSError):
-            copies = [entry / IMAGES for entry in same_state(self._state)]
+            copies = [entry / IMAGES for entry in same_state(self._path.parent)]
             copies = [copy for copy in copies if os.access(copy, os.W_OK)]
             if not copies:
                 return

@@ -5,6 +5,8 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import chain, compress
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError
+from datamodules.io.arrays import kept
 from datamodules.io.failures import UnusableFile
 from datamodules.io.limits import Limits
 from datamodules.io.storage import DataPath
@@ -53,19 +56,25 @@ def excluded(
 
     Then the names that match none.
     """
-    wanted = {os.fspath(name).replace("\\", "/").removeprefix("./") for name in names}
-    listed, unused = pa.array(sorted(wanted), pa.string()), set(wanted)
-    depths = {name.count("/") for name in wanted if not name.startswith("/")}
-    masks = []
+    wanted = sorted({os.fspath(name).replace("\\", "/").removeprefix("./") for name in names})
+    masks, is_used = [], np.zeros(len(wanted), bool)
     for source in sources:
-        mask = np.zeros(len(source), bool)
-        for files in source.files():
-            for column in (files, *(_endings(files, depth) for depth in depths)):
-                found = pc.is_in(column, listed)
-                unused -= set(column.filter(found).to_pylist())
-                mask |= found.to_numpy()
-        masks.append(mask)
-    return masks, unused
+        found = kept("exclude", source.state, wanted, partial(_matches, source, wanted))
+        masks.append(found[: len(source)])
+        is_used |= found[len(source) :]
+    return masks, set(compress(wanted, ~is_used))
+
+
+def _matches(source: Source, names: list[str]) -> np.ndarray:
+    """For each record, whether it is named; and after those, for each name, whether it is used."""
+    listed, found = pa.array(names, pa.string()), np.zeros(len(source) + len(names), bool)
+    depths = {name.count("/") for name in names if not name.startswith("/")}
+    for files in source.files():
+        for column in chain([files], (_endings(files, depth) for depth in depths)):
+            numbers = pc.index_in(column, listed)
+            found[: len(source)] |= numbers.is_valid().to_numpy()
+            found[len(source) :][numbers.drop_null().to_numpy()] = True
+    return found
 
 
 def shortest_names(sources: Sequence[Source], names: Sequence[str]) -> list[str]:

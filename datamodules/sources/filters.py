@@ -31,15 +31,17 @@ class Condition(NamedTuple):
         shown = self.values[0] if self.operator in _COMPARISONS else self.values[:5]
         return str([self.column, self.operator, shown])
 
-    def holds(self, cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    def holds(self, cells: pa.ChunkedArray) -> np.ndarray:
         """It never holds for a null."""
         if self.operator in _COMPARISONS:
-            return pc.call_function(_COMPARISONS[self.operator], [cells, self.values[0]])
+            found = pc.call_function(_COMPARISONS[self.operator], [cells, self.values[0]])
+            return found.fill_null(False).to_numpy()
         values = pa.array(self.values, None if self.values else cells.type)
         if pa.types.is_floating(values.type) or pa.types.is_floating(cells.type):
             cells, values = (each.cast(pa.float64(), safe=False) for each in (cells, values))
         found = pc.is_in(cells, values)
-        return pc.and_(pc.is_valid(cells), found if self.operator == "in" else pc.invert(found))
+        found = found if self.operator == "in" else pc.invert(found)
+        return pc.and_(pc.is_valid(cells), found).to_numpy()
 
 
 Filters = list[list[Condition]]  # a record passes if all conditions of any one list hold
@@ -55,10 +57,10 @@ def parse_filters(given: Any) -> Filters:
     return [list(map(_condition, conditions)) for conditions in alternatives]
 
 
-def passing(filters: Filters, cells_for: Callable[[Condition], pa.ChunkedArray]) -> np.ndarray:
+def passing(filters: Filters, meeting: Callable[[Condition], np.ndarray]) -> np.ndarray:
     def holds(condition: Condition) -> np.ndarray:
         try:
-            return condition.holds(cells_for(condition)).fill_null(False).to_numpy()
+            return meeting(condition)
         except (pa.ArrowException, OverflowError) as error:
             raise DataError(f"The filter {condition} cannot be applied: {gist(error)}.") from error
 
@@ -78,6 +80,8 @@ def _condition(given: Any) -> Condition:
     require(operator in _OPERATORS, "A filter's operator", operator, f"one of {_OPERATORS}")
     is_several = _is_list(value) or isinstance(value, set | frozenset)
     values = list(value) if is_several else [value]
+    if isinstance(value, set | frozenset):  # the cache knows a filter by its repr()
+        values.sort(key=repr)
     kinds = set(map(kind_of, values))
     require(
         is_several != (operator in _COMPARISONS) and len(kinds) <= 1 and "" not in kinds,

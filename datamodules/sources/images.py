@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from datamodules.errors import DataError
+from datamodules.io.arrays import shared
 from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath
 from datamodules.io.witnesses import Witnesses, sampled
@@ -37,9 +38,6 @@ class ImageSource(TableSource):
         self.fields = _fields(first)
         self.classes = sorted({name for indexed in indexes for name in indexed.info.classes})
         self._witnesses = Witnesses(self._sampled_files())
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_sizes"}
 
     @property
     def account(self) -> Account:
@@ -103,22 +101,24 @@ class ImageSource(TableSource):
         return number_values(joined([indexed.file_names(0) for indexed in self.indexes]))
 
     def sizes(self) -> np.ndarray:
-        return np.maximum(self._sizes, 0)
+        return self._measured[0]
 
     @cached_property
-    def _sizes(self) -> np.ndarray:
-        sizes = np.concatenate([sizes_of(indexed, self._witnesses) for indexed in self.indexes])
-        is_left_out = (sizes[:, 0] == MISSING) & self._may_lack_images()
-        if len(failed := np.flatnonzero((sizes[:, 0] <= 0) & ~is_left_out)):
+    def _measured(self) -> tuple[np.ndarray, np.ndarray]:
+        """(the sizes, which images are absent from a layout that allows it)."""
+        sizes, is_absent = np.empty((len(self), 2), np.int32), np.zeros(len(self), bool)
+        for start, indexed in zip(self._starts, self.indexes, strict=False):
+            own = slice(start, start + len(indexed))
+            sizes[own] = sizes_of(indexed, self._witnesses)
+            if indexed.info.partial:
+                is_absent[own] = sizes[own, 0] == MISSING
+        if len(failed := np.flatnonzero((sizes[:, 0] <= 0) & ~is_absent)):
             notice(
                 f"The sizes of {len(failed):,} images could not be read, such as "
                 f"{self.describe(failed[0])}. They count as square, and are read again at the "
                 "next start. `t2i check` says what is wrong with each."
             )
-        return sizes
-
-    def _may_lack_images(self) -> np.ndarray:
-        return np.repeat([indexed.info.partial for indexed in self.indexes], np.diff(self._starts))
+        return shared(np.maximum(sizes, 0, out=sizes)), shared(is_absent)
 
     def _sampled_files(self) -> Iterator[DataPath]:
         for indexed, row in map(self._locate, sampled(len(self))):
@@ -128,13 +128,13 @@ class ImageSource(TableSource):
     def _absent(self) -> np.ndarray:
         if not any(indexed.info.partial for indexed in self.indexes):
             return np.zeros(len(self), bool)
-        return (self._sizes[:, 0] == MISSING) & self._may_lack_images()
+        return self._measured[1]
 
-    def _cells_for(self, condition: Condition) -> pa.ChunkedArray:
+    def _meeting(self, condition: Condition) -> np.ndarray:
         if condition.column not in SIDES:
-            return super()._cells_for(condition)
-        sides = self._sizes[:, SIDES.index(condition.column)]
-        return pa.chunked_array([pa.array(sides, mask=sides <= 0)])
+            return super()._meeting(condition)
+        sides = np.ascontiguousarray(self.sizes()[:, SIDES.index(condition.column)])
+        return condition.holds(pa.chunked_array([sides])) & (sides > 0)
 
 
 def _fields(indexed: IndexedFile) -> Fields:

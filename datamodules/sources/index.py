@@ -28,6 +28,7 @@ def write_index(records: IndexRows, context: ReadContext, sink: IO[bytes], *, is
             writer = pa.ipc.new_stream(sink, batch.schema)
         digest.update(batch, len(context.info.images))
         writer.write_batch(batch)
+        context.info.records += len(batch)
     if writer is None:
         raise NoRecords(context.name, context.info.account)
     writer.close()

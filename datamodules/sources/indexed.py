@@ -3,6 +3,8 @@
 import io
 import json
 import posixpath
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field
@@ -14,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError
+from datamodules.io.arrays import MANY_RECORDS, kept
 from datamodules.io.cache import mark_used
 from datamodules.io.failures import MissingFile, UnusableFile, as_bad_record
 from datamodules.io.indexes import cached_index
@@ -37,6 +40,9 @@ from datamodules.sources.index import (
     write_index,
 )
 from datamodules.sources.records import ImageRef, IndexInfo, ReadContext, ReadOptions
+
+_MAPPED_AT_ONCE = 8192  # Linux allows a process 65,530 mappings, and a source may have more shards
+_MAPPED = deque["weakref.ref[IndexedFile]"]()  # the oldest first
 
 
 @dataclass
@@ -64,7 +70,7 @@ class IndexedFile:
         """Indexes a source, unless the cache has it in this state."""
 
         def build(entry: Path) -> None:
-            embedded, digest = EmbeddedImages(entry, state, options.limits), None
+            embedded, digest = EmbeddedImages(entry, options.limits), None
             context = ReadContext(name, options, embedded.keep)
             # That a shard is empty is kept too, or it would be read at every start.
             with closing(embedded), (entry / INDEX).open("wb") as index, suppress(NoRecords):
@@ -98,6 +104,9 @@ class IndexedFile:
             data = DataPath.of(self.index).map() if isinstance(self.index, Path) else self.index
         except MissingFile:
             return self.renewed().table
+        _MAPPED.append(weakref.ref(self))
+        if len(_MAPPED) > _MAPPED_AT_ONCE and (oldest := _MAPPED.popleft()()) is not None:
+            vars(oldest).pop("table", None)
         return pa.ipc.open_stream(data).read_all()
 
     def renewed(self) -> "IndexedFile":
@@ -114,7 +123,8 @@ class IndexedFile:
                 "the captions that were read. Put the earlier file back and resume, or resume with "
                 'on_data_change="restart".'
             )
-        indexed.root, indexed.other_rows = self.root, self.other_rows
+        indexed.root, indexed.is_remote = self.root, self.is_remote
+        indexed.other_rows = self.other_rows
         return indexed
 
     def __getstate__(self) -> dict[str, object]:
@@ -122,7 +132,14 @@ class IndexedFile:
         return {name: value for name, value in vars(self).items() if name != "table"}
 
     def __len__(self) -> int:
-        return self.table.num_rows
+        return self.info.records
+
+    @property
+    def state(self) -> str | None:
+        """As a source's."""
+        if not isinstance(self.index, Path):
+            return None
+        return repr((self.index.parts[-3:-1], self.digest, str(self.root)))
 
     def ref(self, row: int, slot: int) -> ImageRef:
         columns = ("path", "offset", "length")
@@ -149,6 +166,16 @@ class IndexedFile:
                 names = self.file_names(slot).to_pylist()
                 yield from (posixpath.normpath(name) if "./" in name else name for name in names)
 
+    def image_folders(self) -> list[str]:
+        """Those that hold the records' first images, as the index has them."""
+
+        def find() -> np.ndarray:
+            paths = self.table["path0"].filter(pc.less(self.table["offset0"], 0))
+            return np.array(folders_of(paths).unique().to_pylist(), str)
+
+        state = self.state if len(self) >= MANY_RECORDS else None
+        return kept("image folders", state, None, find).tolist()
+
     def fetch(self, ref: ImageRef, witnesses: Witnesses) -> Picture:
         """Raises BadRecord, or Outdated if this index should be `renewed`."""
         if isinstance(self.index, Path):
@@ -169,11 +196,17 @@ class IndexedFile:
 
     def find_root(self, base: DataPath) -> None:
         """Chooses, among the layout's usual folders under `base`, the one that holds the images."""
+        if self.info.is_read_in_place and not self.info.extra_images:
+            self.root, self.is_remote = base, is_url(self.name)
+            return
         rows = np.unique(np.linspace(0, len(self) - 1, 1000).astype(int)).tolist()
         first, roots = self.ref(0, 0), [(base / own).normalized() for own in self.info.folders]
-        has_urls = any(is_url(path) for path in self.table["path0"].take(rows).to_pylist())
-        is_copied = first.offset >= 0 and not self.info.is_read_in_place
-        self.is_remote = has_urls or (bool(base.url) and not is_copied)
+        paths = self.table["path0"]  # whose `take` would copy all of it
+        has_urls = any(is_url(paths[row].as_py()) for row in rows)
+        if self.info.is_read_in_place:
+            self.is_remote = is_url(self.name)
+        else:
+            self.is_remote = has_urls or (bool(base.url) and first.offset < 0)
         # Where each look is a request, one image is sought in all folders before any more are.
         for sample in [rows[:1], rows[::10], rows] if self.is_remote else [rows]:
             for root in roots:

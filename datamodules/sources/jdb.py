@@ -19,7 +19,6 @@ from datamodules.sources.account import EXAMPLES, Account
 from datamodules.sources.features import FeatureSource, as_moments, as_text, pick
 from datamodules.sources.fields import Text
 from datamodules.sources.images import ImageSource
-from datamodules.sources.indexed import folders_of
 from datamodules.sources.indexing import index_file
 from datamodules.sources.records import ReadOptions
 
@@ -50,13 +49,10 @@ class JDBSource(FeatureSource):
             indexed.find_root(root / "imgs")
         self._manifest = ImageSource([indexed])
         self.images = self._manifest if load_images else None
-        self.digest = self._manifest.digest
+        self.digest, self.state = self._manifest.digest, self._manifest.state
 
         paths = indexed.table["path0"]
-        watched = [
-            self._folder,
-            *(self._folder / f for f in folders_of(paths).unique().to_pylist()),
-        ]
+        watched = [self._folder, *(self._folder / own for own in indexed.image_folders())]
         # A remote folder has no version, but its listing is cheap.
         state = "\n".join(self._folder.walk()) if root.url else state_of(watched)
         entry = cached_index(

@@ -78,6 +78,7 @@ class IndexInfo:
     """What a reader finds out about a file as a whole."""
 
     layout: str = ""
+    records: int = 0
     images: list[str] = field(default_factory=list)  # the names of each record's images
     # Each other image's name, and whether it is a mask. They are not in the digest.
     extra_images: dict[str, bool] = field(default_factory=dict)

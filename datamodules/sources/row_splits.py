@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamodules.io.arrays import shared
 from datamodules.sources.account import EXAMPLES, Account
 from datamodules.sources.indexed import IndexedFile
 from datamodules.sources.records import CELLS
@@ -24,7 +25,7 @@ from datamodules.sources.splits import (
 def leave_out_by_column(indexes: list[IndexedFile], wanted: str, account: Account) -> None:
     """Over all files together, since one may hold a single split."""
     marks = [(own, _marks_in_column(own)) for own in indexes if own.info.split_column]
-    found = {mark for _, own in marks for mark in pc.unique(own).to_pylist()}
+    found = {mark for _, own in marks for mark in own.dictionary.to_pylist()}
     if len(found) > 1:
         chosen = chosen_splits({mark: mark for mark in found}, wanted, indexes[0].name)
         for indexed, own in marks:
@@ -35,30 +36,34 @@ def leave_out_by_paths(indexed: IndexedFile, wanted: str, account: Account) -> N
     """For a manifest that was found in a folder. One that is named is taken whole."""
     if indexed.info.split_column or (marks := _marks_in_paths(indexed)) is None:
         return
-    found = set(pc.unique(marks).to_pylist())
+    marks = marks.dictionary_encode()
+    found = marks.dictionary.to_pylist()
     folder, _, name = indexed.name.rpartition("/")
     chosen = chosen_splits({mark: mark for mark in found}, wanted, folder, instead=name)
     _leave_out(indexed, marks, chosen, account)
 
 
-def _leave_out(indexed: IndexedFile, marks: pa.Array, chosen: set[str], account: Account) -> None:
-    for mark in sorted(set(pc.unique(marks).to_pylist()) - chosen):
-        rows = np.flatnonzero(pc.equal(marks, mark))
+def _leave_out(
+    indexed: IndexedFile, marks: pa.DictionaryArray, chosen: set[str], account: Account
+) -> None:
+    names, numbers = np.array(marks.dictionary.to_pylist()), marks.indices.to_numpy()
+    for mark in sorted(set(names.tolist()) - chosen):
+        rows = np.flatnonzero((names == mark)[numbers])
         examples = (indexed.ref(row, 0).path for row in rows[:EXAMPLES].tolist())
         remedy = "To read every row, name the manifest itself."
         leave_out_split(account, mark, *examples, count=len(rows), remedy=remedy)
         account.corrected("it also read the rows of other splits")
         if mark:
             account.found_split(mark)
-    indexed.other_rows = ~np.asarray(pc.is_in(marks, pa.array(sorted(chosen))))
+    indexed.other_rows = shared(~np.isin(names, list(chosen))[numbers])
 
 
-def _marks_in_column(indexed: IndexedFile) -> pa.ChunkedArray:
+def _marks_in_column(indexed: IndexedFile) -> pa.DictionaryArray:
     """Whatever is not held out is for training, such as Karpathy's "restval"."""
     cells = indexed.table[CELLS + indexed.info.split_column].fill_null("")
     values = pc.unique(cells)
     marks = [split_in(value) or TRAIN for value in values.to_pylist()]
-    return pa.array(marks).take(pc.index_in(cells, values))
+    return pa.DictionaryArray.from_arrays(pc.index_in(cells, values).combine_chunks(), marks)
 
 
 def _marks_in_paths(indexed: IndexedFile) -> pa.Array | None:

@@ -26,7 +26,7 @@ def sizes_of(indexed: IndexedFile, witnesses: Witnesses) -> np.ndarray:
     table, scanner = indexed.table, _Scanner(indexed, witnesses)
     sizes = np.stack([table[side].to_numpy() for side in ("height", "width")], axis=1)
     # The header of an image in a container was read with the index.
-    rows = np.flatnonzero((sizes[:, 0] == 0) & (table["offset0"].to_numpy() < 0))
+    rows = np.flatnonzero((sizes[:, 0] == 0) & pc.less(table["offset0"], 0).to_numpy())
     if len(rows) and not indexed.info.may_vary:
         index = indexed.index.parent.name if isinstance(indexed.index, Path) else ""
         entry = cached_index(
@@ -36,7 +36,7 @@ def sizes_of(indexed: IndexedFile, witnesses: Witnesses) -> np.ndarray:
             (index, indexed.limits),
             lambda folder: np.save(folder / "sizes.npy", scanner.scan(rows)),
         )
-        sizes[rows] = np.load(entry / "sizes.npy")
+        sizes[rows] = np.load(entry / "sizes.npy", mmap_mode="r")
         rows = scanner.in_present_folders(rows[sizes[rows, 0] <= 0])  # a failure is never final
     if len(rows):
         sizes[rows] = scanner.scan(rows)
@@ -50,17 +50,18 @@ class _Scanner:
 
     def watched(self) -> list[DataPath]:
         """What to look at to notice a changed image: every file, or in a large set, folder."""
-        table = self.indexed.table
-        paths = table["path0"].filter(pc.less(table["offset0"], 0))
-        if len(paths) > _WATCH_EACH_FILE_UP_TO and self.indexed.is_remote:
-            return []  # a remote folder has no version
-        if len(paths) > _WATCH_EACH_FILE_UP_TO:
-            paths = folders_of(paths).unique()
-        return [self.indexed.root / path for path in paths.to_pylist()]
+        indexed, is_loose = self.indexed, pc.less(self.indexed.table["offset0"], 0)
+        if pc.sum(is_loose).as_py() <= _WATCH_EACH_FILE_UP_TO:
+            paths = indexed.table["path0"].filter(is_loose).to_pylist()
+        else:  # a remote folder has no version
+            paths = [] if indexed.is_remote else indexed.image_folders()
+        return [indexed.root / path for path in paths]
 
     def in_present_folders(self, rows: np.ndarray) -> np.ndarray:
         """Of a data set that is downloaded in part, millions of files may be in absent ones."""
-        folders, root = folders_of(self.indexed.table["path0"].take(rows)), self.indexed.root
+        is_wanted, root = np.zeros(len(self.indexed), bool), self.indexed.root
+        is_wanted[rows] = True
+        folders = folders_of(self.indexed.table["path0"].filter(is_wanted))
         present = [name for name in folders.unique().to_pylist() if (root / name).may_be_folder()]
         return rows[pc.is_in(folders, pa.array(present, pa.string())).to_numpy()]
 

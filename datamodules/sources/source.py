@@ -16,6 +16,9 @@ class Source(Protocol):
     name: str  # for messages
     layout: str
     digest: str  # of the records; it does not change when the data set moves
+    # Changes whenever its files or groups may. What is slow to work out from those is kept in the
+    # cache under it, unless it is None.
+    state: str | None = None
 
     def __len__(self) -> int: ...
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError, gist
+from datamodules.io.arrays import MANY_RECORDS, kept, shared
+from datamodules.io.limits import check_record_count
 from datamodules.sources.account import EXAMPLES, Account
 from datamodules.sources.columns import as_type, column_field, value_of, with_nulls
 from datamodules.sources.fields import ColumnField, Fields
@@ -32,6 +34,9 @@ class TableSource:
         self.digest = hashlib.sha256("".join(own.digest for own in indexes).encode()).hexdigest()
         self.has_weights = WEIGHTS in indexes[0].table.column_names
         self._starts = [0, *accumulate(map(len, indexes))]
+        check_record_count(self.name, len(self))
+        states = [indexed.state for indexed in indexes] if len(self) >= MANY_RECORDS else [None]
+        self.state = None if None in states else hashlib.sha256(repr(states).encode()).hexdigest()
         self._filtered: np.ndarray | None = None  # True for the records that filters leave out
 
     def __len__(self) -> int:
@@ -87,7 +92,7 @@ class TableSource:
 
     def apply(self, filters: Filters) -> None:
         if filters:
-            self._filtered = self.usable() & ~passing(filters, self._cells_for)
+            self._filtered = shared(self.usable() & ~passing(filters, self._meeting))
             if not self.usable().any():
                 raise DataError(f"filters leave nothing of {self.name}. Loosen them.")
 
@@ -95,8 +100,9 @@ class TableSource:
         """These records must have a value in each."""
         self.fields = replace(self.fields, columns=tuple(fields))
         for field in fields:
-            if (cells := self._cells(field)).null_count:
-                lacking = indices[cells.is_null().to_numpy()[indices]]
+            is_null = self._tested("nulls", field, None, lambda cells: cells.is_null().to_numpy())
+            if is_null.any():
+                lacking = indices[is_null[indices]]
                 if len(lacking):
                     raise DataError(
                         f'{self.describe(lacking[0])}: "{field.column}" has no value (records '
@@ -109,26 +115,38 @@ class TableSource:
         examples = (self.describe(index).rpartition("/")[2] for index in records[:EXAMPLES])
         account.leave_out(reason, *examples, count=len(records))
 
-    def _cells(self, field: ColumnField) -> pa.ChunkedArray:
-        return joined(
-            [
-                with_nulls(
-                    own.table[CELLS + field.column], field, own.info.kinds.get(field.column, {})
-                )
-                for own in self.indexes
-            ]
+    def _tested(
+        self,
+        purpose: str,
+        field: ColumnField,
+        condition: Condition | None,
+        test: Callable[[pa.ChunkedArray], np.ndarray],
+    ) -> np.ndarray:
+        """For each record, what `test` says of its cell. It goes file by file."""
+
+        def of_file(indexed: IndexedFile) -> np.ndarray:
+            kinds = indexed.info.kinds.get(field.column, {})
+            return test(with_nulls(indexed.table[CELLS + field.column], field, kinds))
+
+        options = (field.column, field.kind, condition)
+        return kept(
+            purpose, self.state, options, lambda: np.concatenate(list(map(of_file, self.indexes)))
         )
 
-    def _cells_for(self, condition: Condition) -> pa.ChunkedArray:
+    def _meeting(self, condition: Condition) -> np.ndarray:
+        def as_numbers(cells: pa.ChunkedArray) -> np.ndarray:
+            return condition.holds(pc.utf8_trim_whitespace(cells).cast(pa.float64()))
+
+        def as_typed(cells: pa.ChunkedArray) -> np.ndarray:
+            return condition.holds(as_type(cells, field.kind))
+
         (field,) = column_fields({"": condition.column}, [self])
         asked = kind_of(condition.values[0]) if condition.values else field.kind
         if field.shape or field.kind == "texts":
             raise DataError(f"The filter {condition} is on lists. Filter on single values.")
         if field.kind == "text" and asked == "float":  # numbers that were saved in quotes
             try:
-                return pc.utf8_trim_whitespace(self._cells(replace(field, kind=asked))).cast(
-                    pa.float64()
-                )
+                return self._tested("filter", replace(field, kind=asked), condition, as_numbers)
             except pa.ArrowInvalid as error:
                 raise DataError(
                     f'{self.name}: the filter {condition} needs numbers in "{field.column}" '
@@ -140,7 +158,7 @@ class TableSource:
                 f'{self.name}: "{field.column}" holds {holds}, which the filter {condition} cannot '
                 "be compared with. Give it a value of that type."
             )
-        return as_type(self._cells(field), field.kind)
+        return self._tested("filter", field, condition, as_typed)
 
     def _locate(self, index: int) -> tuple[IndexedFile, int]:
         at = bisect_right(self._starts, index) - 1

@@ -1,10 +1,10 @@
-"""Opens a store: the indexes in memory, the shards mapped as they are needed."""
+"""Opens a store: its indexes, and its shards, which are mapped as they are needed."""
 
 import hashlib
 import math
 import os
-from collections.abc import Iterable, Mapping
-from functools import cached_property, lru_cache, partial
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, cached_property, lru_cache, partial
 from threading import Lock
 from typing import Any
 
@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from datamodules.errors import DataError
+from datamodules.io.arrays import MANY_RECORDS, KeptTable, kept
 from datamodules.io.failures import MissingFile
 from datamodules.io.storage import DataPath, list_folders_of
 from datamodules.io.urls import is_web_link
@@ -54,9 +55,10 @@ class Store:
             list_folders_of(root / name for name in self.info.bytes)
             for name, size in self.info.bytes.items():
                 self._check_size(root / name, size)
-        prompts = self.table(self.info.prompts)
-        self._prompts = prompts["prompt"].combine_chunks()
-        self._text_shards, self._text_rows = (prompts[c].to_numpy() for c in ("shard", "row"))
+        table = cache(partial(self.table, self.info.prompts))
+        state = self.state_of(self.info.prompts)
+        self._prompts = KeptTable("prompts", state, lambda: table().select(["prompt"]))
+        self._text_places = kept("places", state, None, lambda: _stacked(table(), "shard", "row"))
         self._keep_shards()
 
     def __getstate__(self) -> dict[str, object]:
@@ -77,11 +79,17 @@ class Store:
 
     def text(self, prompt: int) -> Text:
         """By its row in the store's prompts."""
-        arrays = self.item(self._text_shards.item(prompt), self._text_rows.item(prompt))
-        return Text(self._prompts[prompt].as_py(), arrays)
+        arrays = self.item(*self._text_places[prompt].tolist())
+        return Text(self._prompts.table["prompt"][prompt].as_py(), arrays)
 
     def text_key(self, prompt: int) -> str:
-        return self._map(self._text_shards[prompt])[KEYS][self._text_rows[prompt]].tobytes().hex()
+        shard, row = self._text_places[prompt].tolist()
+        return self._map(shard)[KEYS][row].tobytes().hex()
+
+    def state_of(self, index: str) -> str | None:
+        """An index is named by its content. In a large store, it is unpacked into the cache."""
+        records = sum(split["records"] for split in self.info.splits.values())
+        return index if records >= MANY_RECORDS else None
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         path = self.root / name
@@ -92,14 +100,14 @@ class Store:
             return file.read(columns, use_threads=False)
 
     def _keep_shards(self) -> None:
-        kept = lru_cache(_MAPPED_AT_ONCE)(lambda shard: rows_in(self._map(shard)))
+        mapped = lru_cache(_MAPPED_AT_ONCE)(lambda shard: rows_in(self._map(shard)))
 
         def one_at_a_time(shard: int) -> list[tuple[str, np.ndarray | RaggedRows]]:
             """Many threads want a remote shard's header at once, and one request will do."""
             with _LOCKS.setdefault((os.getpid(), shard % 256), Lock()):
-                return kept(shard)
+                return mapped(shard)
 
-        self._shard = one_at_a_time if self.root.url else kept
+        self._shard = one_at_a_time if self.root.url else mapped
 
     def _map(self, shard: int) -> dict[str, np.ndarray]:
         path = self.root / self.info.shards[shard]
@@ -135,22 +143,11 @@ class StoredSplit:
         entry = store.info.splits[split]
         self.digest, self.fixed_caption = entry["digest"], entry["fixed_caption"]
         self._file, self._length = entry["index"], entry["records"]
-        numbers = ["index", "bucket", "label", "height", "width", "group", "shards", "rows"]
-        index = store.table(self._file, [*numbers, "prompts"])
-        self.records = index["index"].to_numpy().astype(np.int32)
-        self.bucket_of = self._spread(index["bucket"].to_numpy()).astype(np.uint16)
-        self.labels = self._spread(index["label"].to_numpy())
-        self._sizes = self._spread(np.stack([index[c].to_numpy() for c in ("height", "width")], 1))
-        self._groups = index["group"].to_numpy()
-        places = np.stack([pc.list_flatten(index[c]).to_numpy() for c in ("shards", "rows")], 1)
-        # [record, slot, flipped] gives (shard, row)
-        self.places = self._spread(places.reshape(len(index), len(store.info.roles), -1, 2))
-        self.prompt_ids = pc.list_flatten(index["prompts"]).to_numpy()
-        counts = self._spread(pc.list_value_length(index["prompts"]).to_numpy())
-        self.prompt_starts = np.concatenate([[0], np.cumsum(counts)])
-        info = store.info
+        self.state, info = store.state_of(self._file), store.info
+        self._keep_arrays()
         own = [*(CELLS + key for key in info.columns), *[WEIGHTS] * info.has_weights]
-        self._cells = store.table(self._file, own).combine_chunks() if own else None
+        cells = partial(store.table, self._file, own)
+        self._cells = KeptTable("cells", self.state, cells) if own else None
         self.fields = self._declared_fields()
 
     def __len__(self) -> int:
@@ -163,11 +160,12 @@ class StoredSplit:
         return self.files()[slot][index].as_py()
 
     def files(self) -> list[pa.ChunkedArray]:
-        return self._files
+        return self._files.table.columns
 
     def groups(self) -> np.ndarray:
-        groups = np.full(len(self), self._groups[0])
-        groups[self.records] = self._groups
+        stored = self.store.table(self._file, ["group"])["group"].to_numpy()
+        groups = np.full(len(self), stored[0])
+        groups[self.records] = stored
         return groups
 
     def sizes(self) -> np.ndarray | None:
@@ -199,7 +197,7 @@ class StoredSplit:
 
     def _cell(self, name: str, index: int) -> Any:
         assert self._cells is not None
-        return self._cells[name][int(self.records.searchsorted(np.int32(index)))].as_py()
+        return self._cells.table[name][int(self.records.searchsorted(np.int32(index)))].as_py()
 
     def content_hashes(self) -> dict[int, str]:
         hashes = self.store.table(self._file, ["hash"])["hash"].to_pylist()
@@ -234,11 +232,41 @@ class StoredSplit:
         is_grid = array.ndim > 1 and tuple(side * stride for side in array.shape[-2:]) in sizes
         return ArrayField(name, _batch_type(array), is_grid)
 
+    def _keep_arrays(self) -> None:
+        numbers = ["index", "bucket", "label", "height", "width", "shards", "rows", "prompts"]
+        index = cache(partial(self.store.table, self._file, numbers))
+
+        def keep(name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+            return kept(f"stored {name}", self.state, len(self), compute)
+
+        def column(name: str) -> np.ndarray:
+            return index()[name].to_numpy()
+
+        def places() -> np.ndarray:
+            flat = np.stack([pc.list_flatten(index()[c]).to_numpy() for c in ("shards", "rows")], 1)
+            return self._spread(flat.reshape(len(index()), len(self.store.info.roles), -1, 2))
+
+        def prompt_starts() -> np.ndarray:
+            counts = self._spread(pc.list_value_length(index()["prompts"]).to_numpy())
+            return np.concatenate([[0], np.cumsum(counts)])
+
+        self.records = keep("records", lambda: column("index"))
+        self.bucket_of = keep("buckets", lambda: self._spread(column("bucket")))
+        self.labels = keep("labels", lambda: self._spread(column("label")))
+        self._sizes = keep("sizes", lambda: self._spread(_stacked(index(), "height", "width")))
+        self.places = keep("places", places)  # [record, slot, flipped] gives (shard, row)
+        self.prompt_ids = keep("prompts", lambda: pc.list_flatten(index()["prompts"]).to_numpy())
+        self.prompt_starts = keep("prompt starts", prompt_starts)
+
     @cached_property
-    def _files(self) -> list[pa.ChunkedArray]:
-        files = self.store.table(self._file, ["files"])["files"]
-        files = files.take(self._spread(np.arange(len(self.records))))
-        return [pc.list_element(files, slot) for slot in range(len(self.store.info.roles))]
+    def _files(self) -> KeptTable:
+        def by_position() -> pa.Table:
+            files = self.store.table(self._file, ["files"])["files"]
+            files = files.take(self._spread(np.arange(len(self.records))))
+            slots = range(len(self.store.info.roles))
+            return pa.table({str(slot): pc.list_element(files, slot) for slot in slots})
+
+        return KeptTable("files", self.state, by_position)
 
     def _spread(self, values: np.ndarray) -> np.ndarray:
         """From a value for each stored record to one for each position."""
@@ -251,6 +279,10 @@ def text_field(name: str, arrays: Mapping[str, np.ndarray], length: int | None) 
     field = ArrayField(name, _batch_type(arrays[name]))
     is_ragged = name in RAGGED and TEXT_MASK.name in arrays
     return field._replace(is_ragged=True, length=length) if is_ragged else field
+
+
+def _stacked(table: pa.Table, *columns: str) -> np.ndarray:
+    return np.stack([table[name].to_numpy() for name in columns], axis=1)
 
 
 def _batch_type(array: np.ndarray) -> str:

@@ -1,7 +1,6 @@
 """Arrow files, as `save_to_disk` writes them. Embedded images are copied as Parquet's are."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import pyarrow as pa
 
@@ -9,6 +8,7 @@ from datamodules.errors import DataError, gist
 from datamodules.io.storage import DataPath
 from datamodules.sources.index import IndexRows
 from datamodules.sources.layouts.rows import RowReader
+from datamodules.sources.layouts.whole_columns import ROWS_AT_ONCE, read_batches
 from datamodules.sources.records import ReadContext
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -16,10 +16,10 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 def read(path: DataPath, context: ReadContext) -> IndexRows:
     context.info.unit = "row"
-    return RowReader(context, "Arrow").read_all(enumerate(_rows(path)))
+    return read_batches(_batches(path), RowReader(context, "Arrow"))
 
 
-def _rows(path: DataPath) -> Iterator[dict[str, Any]]:
+def _batches(path: DataPath) -> Iterator[pa.RecordBatch]:
     content = path.map()
     try:
         if content[:6].to_pybytes() == b"ARROW1":
@@ -28,8 +28,8 @@ def _rows(path: DataPath) -> Iterator[dict[str, Any]]:
             table = pa.ipc.open_stream(content).read_all()
         else:  # a cut between two batches would pass for the end
             raise pa.ArrowInvalid("it has no end marker")
-        for batch in table.to_batches(128):
+        for batch in table.to_batches(ROWS_AT_ONCE):
             batch.validate(full=True)
-            yield from batch.to_pylist()
+            yield batch
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"{path}: damaged Arrow file ({gist(error)}). Copy it again.") from error

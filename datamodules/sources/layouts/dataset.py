@@ -14,6 +14,7 @@ from tqdm import tqdm
 from datamodules.errors import BadRecord, DataError, gist
 from datamodules.io.archives import read_member
 from datamodules.io.failures import UnusableFile, failure, while_away
+from datamodules.io.limits import check_record_count
 from datamodules.io.notices import warn
 from datamodules.io.storage import DataPath, Storage
 from datamodules.sources.fields import SINGLE
@@ -50,6 +51,7 @@ def open_dataset(dataset: Any, options: ReadOptions) -> IndexedFile:
             f"got a {type(dataset).__name__}. Pick one split of a DatasetDict, and batch a stream "
             "with bucket_stream."
         )
+    check_record_count(name, len(dataset))
     dataset = _undecoded(dataset)
     cells = _Cells(dataset, name, options.storage, options.limits.image_bytes)
 

@@ -2,9 +2,13 @@
 
 import csv
 import re
+from collections import deque
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from datamodules.errors import DataError
 from datamodules.io.storage import DataPath
@@ -13,11 +17,14 @@ from datamodules.sources.file_kinds import is_image
 from datamodules.sources.formats import SUFFIXES
 from datamodules.sources.index import IndexRows, NoRecords
 from datamodules.sources.layouts.columns import is_known, plain
+from datamodules.sources.layouts.csv_blocks import Block, parse_block
 from datamodules.sources.layouts.rows import RowReader
+from datamodules.sources.layouts.whole_columns import read_columns
 from datamodules.sources.records import ReadContext
 
 _DELIMITERS = ",\t;|"
 _IMAGE = rf"[^\t,;|]*?(?:{'|'.join(map(re.escape, SUFFIXES))})(?:#\d+)?\"? *"  # Flickr's have #0
+_NUMBER = r"#[0-9]+$"
 _IMAGE_FIRST = re.compile(rf"{_IMAGE}([,\t;|])(.*)", re.IGNORECASE)
 _IMAGE_LAST = re.compile(rf"(.*)([,\t;|]){_IMAGE}", re.IGNORECASE)
 
@@ -36,7 +43,19 @@ def read(path: DataPath, context: ReadContext) -> IndexRows:
     reader = RowReader(context, kind)
     if dialect["delimiter"] == ";":  # as spreadsheets write it where the comma is the decimal mark
         reader.extras.allow_decimal_commas()
-    return reader.read_all(_rows(path, context, start, dialect))
+    table = _Table(path, context, start, dialect)
+    for piece in table.pieces():
+        if not isinstance(piece, Block):
+            yield from reader.read(*piece)
+            continue
+        columns = table.by_name(piece)
+        first_row = {name: column[0].as_py() for name, column in columns.items()}
+        if index := read_columns(reader, first_row, piece.numbers, columns.copy):
+            yield index
+            continue
+        for number, row in zip(piece.numbers.tolist(), pa.table(columns).to_pylist(), strict=True):
+            yield from reader.read(number, row)
+    yield from reader.finish()
 
 
 def _is_unquoted(path: DataPath, context: ReadContext, start: int, dialect: dict[str, Any]) -> bool:
@@ -44,10 +63,13 @@ def _is_unquoted(path: DataPath, context: ReadContext, start: int, dialect: dict
 
     def count(**quoting: int) -> int:
         try:
-            return sum(1 for _ in _rows(path, context, start, dialect | quoting))
+            pieces = _Table(path, context, start, dialect | quoting).pieces()
+            return sum(len(own.numbers) if isinstance(own, Block) else 1 for own in pieces)
         except DataError:
             return -1
 
+    if not any(b'"' in block for _, block in blocks(path, context.limits)):
+        return False
     # If every line is a whole row by itself, then quotes that join lines have swallowed rows.
     return count(quoting=csv.QUOTE_NONE) > count()
 
@@ -115,38 +137,86 @@ def _names_for(cells: list[str], line: int, context: ReadContext) -> list[str]:
 
 
 def _without_number(path: str) -> str:
-    return re.sub(r"#\d+$", "", path.strip())
+    return re.sub(_NUMBER, "", path.strip())
 
 
-def _rows(
-    path: DataPath, context: ReadContext, start: int, dialect: dict[str, Any]
-) -> Iterator[tuple[int, dict[str, str]]]:
-    has_header = (dialect := dict(dialect)).pop("has_header", True)
-    reader = csv.reader(islice(_lines(path, context), start, None), strict=True, **dialect)
-    number, above = start + 1, "header" if has_header else "first row"
-    try:
-        first = next(reader)
-        header = first if has_header else _names_for(first, number, context)
-        names = [name.strip() for name in header]
-        while names and not names[-1]:
-            names.pop()
-        for name in names:
-            if names.count(name) > 1 and is_known(name, context.options):
-                raise context.error(number, f'two columns are called "{name}". Rename one.')
-        number = start + reader.line_num + 1 if has_header else number
-        for cells in reader if has_header else chain([first], reader):
-            if any(map(str.strip, cells)) and cells != header:
-                if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
-                    raise context.error(
-                        number,
-                        f"{len(cells)} fields, but the {above} has {len(names)}. Put double quotes "
-                        f"round any text that holds {dialect['delimiter']!r} or a line break.",
-                    )
-                row = dict(zip(names, cells, strict=False))
-                if not has_header and "img_path" in row:
-                    row["img_path"] = _without_number(row["img_path"])
-                yield number, row
-            number = start + reader.line_num + 1
-    except csv.Error as error:
-        message = f'not valid CSV ({error}). Close each quote, and double (") those inside text.'
-        raise context.error(number, message) from error
+class _Table:
+    """The rows below the header: by the block where that can be done, and else one by one."""
+
+    def __init__(
+        self, path: DataPath, context: ReadContext, start: int, dialect: dict[str, Any]
+    ) -> None:
+        self._context, self._dialect = context, dict(dialect)
+        self._has_header = self._dialect.pop("has_header", True)
+        self._blocks = blocks(path, context.limits)
+        self._waiting = deque[tuple[int, str]]()  # the rest of the block that is read by the line
+        self._reader = csv.reader(islice(self._lines(), start, None), strict=True, **self._dialect)
+        self._first = self._next_cells(start + 1)
+        self._first_number = start + 1
+        self._header = self._first
+        if not self._has_header:
+            self._header = _names_for(self._first, start + 1, context)
+        self._names = [name.strip() for name in self._header]
+        while self._names and not self._names[-1]:
+            self._names.pop()
+        for name in self._names:
+            if self._names.count(name) > 1 and is_known(name, context.options):
+                raise context.error(start + 1, f'two columns are called "{name}". Rename one.')
+
+    def pieces(self) -> Iterator[Block | tuple[int, dict[str, str]]]:
+        context, header = self._context, self._header
+        if not self._has_header:
+            yield from self._row(self._first_number, self._first)
+        rest = "".join(line + "\n" for _, line in self._waiting).encode()
+        first_block = [(self._waiting[0][0], rest)] if rest else []
+        self._waiting.clear()
+        for first, block in chain(first_block, self._blocks):
+            if len(header) == len(self._names) and (
+                parsed := parse_block(first, block, header, self._dialect, context.limits)
+            ):
+                yield parsed
+                continue
+            self._waiting.extend(lines(first, block, context.name, context.limits))
+            while self._waiting:
+                number = self._waiting[0][0]
+                yield from self._row(number, self._next_cells(number))
+
+    def by_name(self, block: Block) -> dict[str, pa.StringArray]:
+        columns = dict(zip(self._names, block.columns, strict=True))
+        if not self._has_header and "img_path" in columns:
+            paths = pc.utf8_trim_whitespace(columns["img_path"])
+            columns["img_path"] = pc.replace_substring_regex(paths, _NUMBER, "")
+        return columns
+
+    def _row(self, number: int, cells: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
+        names = self._names
+        if not any(map(str.strip, cells)) or cells == self._header:
+            return
+        if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
+            raise self._context.error(
+                number,
+                f"{len(cells)} fields, but the {'header' if self._has_header else 'first row'} has "
+                f"{len(names)}. Put double quotes round any text that holds "
+                f"{self._dialect['delimiter']!r} or a line break.",
+            )
+        row = dict(zip(names, cells, strict=False))
+        if not self._has_header and "img_path" in row:
+            row["img_path"] = _without_number(row["img_path"])
+        yield number, row
+
+    def _next_cells(self, number: int) -> list[str]:
+        try:
+            return next(self._reader)
+        except csv.Error as error:
+            remedy = 'Close each quote, and double (") those inside text.'
+            raise self._context.error(number, f"not valid CSV ({error}). {remedy}") from error
+
+    def _lines(self) -> Iterator[str]:
+        """A row with line breaks in it may go on into the next block."""
+        context = self._context
+        while True:
+            while self._waiting:
+                yield self._waiting.popleft()[1] + "\n"
+            if (block := next(self._blocks, None)) is None:
+                return
+            self._waiting.extend(lines(*block, context.name, context.limits))

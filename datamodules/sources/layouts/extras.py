@@ -61,17 +61,12 @@ class ExtraReader:
         if self._wanted.columns:
             row = {SOURCE_FILE: file, SOURCE_ROW: at, **row}
             where = self._context.where(record.number) if self._context.info.unit else file
-            cells = (self._cell(name, self.get(row, name), where) for name in self._wanted.columns)
+            cells = (self.cell(name, self.get(row, name), where) for name in self._wanted.columns)
             record = record._replace(cells=tuple(cells))
         if self._wanted.prompts:
             captions, weights = self._captions(record.number, row)
             record = record._replace(captions=captions, weights=weights)
         return record
-
-    def note(self, column: str, kind: str, where: str, text: str) -> None:
-        """Keeps the first cell of each kind, for messages."""
-        self._unseen.discard(column)
-        self._context.info.kinds.setdefault(column, {}).setdefault(kind, [where, text[:60]])
 
     def finish(self) -> None:
         for column in sorted(self._unseen) if self._offered else ():
@@ -94,14 +89,16 @@ class ExtraReader:
             weights += [weight / len(texts) for _ in texts]
         return captions or [""], weights or [1.0]
 
-    def _cell(self, column: str, value: Any, where: str) -> str | None:
+    def cell(self, column: str, value: Any, where: str) -> str | None:
+        """Its text. The first cell of each kind is kept, for messages."""
         text: str | None
         if isinstance(value, Untyped):
             kind, text = self._guess(value), str(value)
         else:
             kind, text = _typed(value)
         if text is not None:
-            self.note(column, kind, where, text)
+            self._unseen.discard(column)
+            self._context.info.kinds.setdefault(column, {}).setdefault(kind, [where, text[:60]])
         return text
 
     def _guess(self, cell: str) -> str:

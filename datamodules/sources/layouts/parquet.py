@@ -10,24 +10,38 @@ from typing import Any
 import pyarrow as pa
 
 from datamodules.errors import DataError, gist
+from datamodules.io.limits import check_record_count
 from datamodules.io.storage import DataPath
 from datamodules.sources.index import IndexRows
 from datamodules.sources.layouts.rows import RowReader
+from datamodules.sources.layouts.whole_columns import ROWS_AT_ONCE, ROWS_WITH_IMAGES, read_batches
 from datamodules.sources.records import ReadContext
+
+_BATCH_BYTES = 1 << 24
 
 
 def read(path: DataPath, context: ReadContext) -> IndexRows:
     context.info.unit = "row"
-    return RowReader(context, "Parquet").read_all(enumerate(_rows(path.on_disk(), context.name)))
+    return read_batches(_batches(path.on_disk(), context.name), RowReader(context, "Parquet"))
 
 
-def _rows(path: DataPath, name: str) -> Iterator[dict[str, Any]]:
+def _batches(path: DataPath, name: str) -> Iterator[pa.RecordBatch]:
     import pyarrow.parquet as pq
 
     with path.open() as file:
         try:
             table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            for batch in table.iter_batches(batch_size=128):
-                yield from batch.to_pylist()
+            check_record_count(name, table.metadata.num_rows)
+            for batch in table.iter_batches(_batch_size(table)):
+                batch.validate(full=True)
+                yield batch
         except (pa.ArrowException, OSError) as error:
             raise DataError(f"{name}: damaged Parquet ({gist(error)}). Copy it again.") from error
+
+
+def _batch_size(table: Any) -> int:
+    if any("binary" in str(field.type) for field in table.schema_arrow):
+        return ROWS_WITH_IMAGES
+    groups = map(table.metadata.row_group, range(table.num_row_groups))
+    widest = max((own.total_byte_size // max(1, own.num_rows) for own in groups), default=0)
+    return min(ROWS_AT_ONCE, max(ROWS_WITH_IMAGES, _BATCH_BYTES // (widest + 1)))

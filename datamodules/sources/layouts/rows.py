@@ -29,7 +29,7 @@ class RowReader:
 
     def __init__(self, context: ReadContext, kind: str) -> None:
         self.context, self.kind = context, kind
-        self.shape = ""
+        self.shape, self.is_untyped = "", kind in ("CSV", "TSV")
         self.extras, self.rows_read = ExtraReader(context), 0
         self._chosen = dict(context.options.columns)
         self._taken = {plain(image.column) for image in self._wanted.images if image.column}
@@ -105,7 +105,7 @@ class RowReader:
             record = record._replace(extra_images=tuple(extras))
         if not self._wanted.text_columns:
             return record
-        if self.kind in ("CSV", "TSV"):
+        if self.is_untyped:
             row = {name: Untyped(cell) for name, cell in row.items()}
         record = self.extras.complete(record, row, self.context.name, self.rows_read)
         if self.kind in ("CSV", "TSV", "Parquet", "Arrow"):  # all rows have the same columns
