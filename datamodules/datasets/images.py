@@ -28,6 +28,7 @@ _CHOICES: dict[str, tuple[str | None, ...]] = {
     "layout": (None, "sidecars", "kohya", "classes", "uncaptioned"),
     "caption_lines": ("whole", "alternatives"),
     "color_profile": ("ignore", "srgb"),
+    "decode": ("full", "scaled"),
 }
 
 
@@ -51,6 +52,7 @@ class ImageOptions(TableOptions):
         hflip: The probability of a flip in training.
         background: The colour behind transparent pixels.
         color_profile: Whether to convert from an image's own colour profile to sRGB.
+        decode: "scaled" decodes a large JPEG at a half, a quarter or an eighth of its size.
         extra_images: Conditions and masks, as {name: column}, or {name: a dict with "column" or
             "pattern", and "kind"}.
         prompt_columns: Caption columns to choose among, as {column: weight}.
@@ -72,6 +74,7 @@ class ImageOptions(TableOptions):
     hflip: float = 0.0
     background: tuple[int, int, int] = WHITE
     color_profile: Literal["ignore", "srgb"] = "ignore"
+    decode: Literal["full", "scaled"] = "full"
     extra_images: dict[str, Any] | None = None
     prompt_columns: dict[str, float] | None = None
     image_transform: Any = None
@@ -158,7 +161,11 @@ class ImageDataset(TableDataset):
 
     def _bucketed(self, source: ImageSource) -> Split:
         options = self.options
-        decoding = Decoding(options.background, to_srgb=options.color_profile == "srgb")
+        decoding = Decoding(
+            options.background,
+            to_srgb=options.color_profile == "srgb",
+            is_scaled=options.decode == "scaled",
+        )
         return self._split(
             ImageReader(source, self.prompt_tokenizer, decoding),
             all_records(source, Buckets.parse(options.buckets), options.max_crop),

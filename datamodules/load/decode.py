@@ -1,6 +1,8 @@
 """Encoded images to upright RGB."""
 
+import math
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +12,14 @@ from PIL import Image
 from datamodules.errors import BadRecord, gist
 from datamodules.io.limits import Limits
 from datamodules.load.colours import in_srgb, is_deep, to_eight_bits
+from datamodules.load.geometry import resize
+from datamodules.plan.buckets import Size
 from datamodules.sources.headers import DAMAGE, Picture, damaged, open_image, orientation
 
 Colour = tuple[int, int, int]
 WHITE = (255, 255, 255)
+JPEGS = ("JPEG", "MPO")
+_AMPLE = 1.5  # times the size that is needed, for the resize to hide libjpeg's cruder filter
 
 # libjpeg's words for lost pixels, which Pillow would fill with grey and pass on.
 _LOST_PIXELS = re.compile(r"[Pp]remature end|Corrupt JPEG data: (?!\d+ extraneous)")
@@ -35,23 +41,57 @@ class Decoding(NamedTuple):
 
     background: Colour = WHITE
     to_srgb: bool = False
+    is_scaled: bool = False
+
+
+class Decoded(NamedTuple):
+    pixels: np.ndarray
+    size: Size  # of the picture, upright, which the pixels may have been resized from
+
+    @classmethod
+    def whole(cls, pixels: np.ndarray) -> "Decoded":
+        return cls(pixels, (pixels.shape[0], pixels.shape[1]))
 
 
 def decode(picture: Picture, limits: Limits, how: Decoding = Decoding()) -> np.ndarray:  # noqa: B008
     """uint8 (H,W,3). Of an animation, the first frame."""
+    return decode_for(picture, limits, how, needed=lambda size: size).pixels
+
+
+def decode_for(
+    picture: Picture, limits: Limits, how: Decoding, needed: Callable[[Size], Size]
+) -> Decoded:
+    """`needed` says what a picture of some size will be resized to. A scaled one comes at that."""
     image = open_image(picture, limits)
     turn, profile = orientation(image), image.info.get("icc_profile") if how.to_srgb else None
+    stored = (image.height, image.width)
+    wanted = _turned(needed(_turned(stored, turn)), turn) if how.is_scaled else stored
+    extent, pixels = _reduced(stored, wanted), None
     try:
-        if isinstance(picture, bytes) and image.format in ("JPEG", "MPO"):
-            pixels = _fast_jpeg(picture, cmyk=image.mode == "CMYK")
-            if pixels is not None and image.mode != "CMYK" and not profile:
-                return _upright(pixels, turn)
-            image = image if pixels is None else _as_image(pixels, image.mode)
-        return _upright(np.array(_to_rgb(image, how.background, profile)), turn)
+        if isinstance(picture, bytes) and image.format in JPEGS:
+            pixels = _fast_jpeg(picture, image.mode, extent)
+        if pixels is None:
+            return Decoded.whole(_upright(np.array(_to_rgb(image, how.background, profile)), turn))
+        if image.mode == "CMYK" or profile:
+            pixels = np.array(_to_rgb(_as_image(pixels, image.mode), how.background, profile))
     except BadRecord:
         raise
     except DAMAGE as error:
         raise damaged(gist(error)) from error
+    if extent != stored:  # before it is turned, while the partly filled edges are the last
+        pixels = resize(pixels, wanted, extent)
+    return Decoded(_upright(pixels, turn), _turned(stored, turn))
+
+
+def _turned(size: Size, turn: int) -> Size:
+    return (size[1], size[0]) if turn > 4 else size
+
+
+def _reduced(size: Size, wanted: Size) -> tuple[float, float]:
+    """The smallest size that libjpeg decodes to quickly, and that is still ample."""
+    room = min(size[0] / wanted[0], size[1] / wanted[1]) / _AMPLE
+    factor = next((factor for factor in (8, 4, 2) if factor <= room), 1)
+    return size[0] / factor, size[1] / factor
 
 
 def decode_mask(picture: Picture, limits: Limits) -> np.ndarray:
@@ -95,17 +135,17 @@ def _upright(pixels: np.ndarray, turn: int) -> np.ndarray:
     return np.ascontiguousarray((pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across])
 
 
-def _fast_jpeg(data: bytes, cmyk: bool) -> np.ndarray | None:
+def _fast_jpeg(data: bytes, mode: str, extent: tuple[float, float]) -> np.ndarray | None:
     """None where Pillow should try, as with harmless extra bytes or unusual subsampling."""
+    colours, (height, width) = "CMYK" if mode == "CMYK" else "RGB", map(math.ceil, extent)
     try:
-        pixels = simplejpeg.decode_jpeg(data, "CMYK" if cmyk else "RGB")
+        return simplejpeg.decode_jpeg(data, colours, min_height=height, min_width=width)
     except ValueError as error:
         if _LOST_PIXELS.search(str(error)):
             raise damaged(gist(error)) from error
         # libjpeg stops at its first complaint, so a harmless one can hide a cut further on.
         cleaned = _without_header_junk(data)
-        return _fast_jpeg(cleaned, cmyk) if len(cleaned) < len(data) else None
-    return pixels
+        return _fast_jpeg(cleaned, mode, extent) if len(cleaned) < len(data) else None
 
 
 def _as_image(pixels: np.ndarray, mode: str) -> Image.Image:

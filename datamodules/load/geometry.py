@@ -24,20 +24,25 @@ def have_one_shape(one: Sequence[int], other: Sequence[int]) -> bool:
     return abs(one[0] * other[1] - one[1] * other[0]) <= max(sum(one), sum(other))
 
 
-def cover(
-    pixels: np.ndarray, size: Size, view: View, like: Size | None = None
-) -> tuple[np.ndarray, tuple[int, int]]:
-    """The (H,W,C) crop, and its (top, left) in the resized and flipped image.
+def covering_size(own: Size, size: Size, like: Size | None = None) -> Size:
+    """What an image is resized to, so that it covers `size`.
 
-    If the image has the shape of `like`, it gets exactly the crop that one of that size gets.
+    If it has the shape of `like`, that is exactly what one of that size is resized to.
     """
-    own, (want_height, want_width) = pixels.shape[:2], size
+    want_height, want_width = size
     height, width = like if like and all(like) and have_one_shape(own, like) else own
     # Rounded as LongCat-Image rounds, so that the pixels are the ones that it trains on.
     if height / width >= want_height / want_width:
-        resized = (max(want_height, math.ceil(height * (want_width / width))), want_width)
-    else:
-        resized = (want_height, max(want_width, math.ceil(width * (want_height / height))))
+        return max(want_height, math.ceil(height * (want_width / width))), want_width
+    return want_height, max(want_width, math.ceil(width * (want_height / height)))
+
+
+def cover(
+    pixels: np.ndarray, size: Size, view: View, resized: Size | None = None
+) -> tuple[np.ndarray, tuple[int, int]]:
+    """The (H,W,C) crop, and its (top, left) in the resized and flipped image."""
+    own, (want_height, want_width) = (pixels.shape[0], pixels.shape[1]), size
+    resized = resized or covering_size(own, size)
     spare = (resized[0] - want_height, resized[1] - want_width)
     if view.place is None:
         top, left = (round(room / 2) for room in spare)
@@ -57,13 +62,19 @@ def cover(
     return crop, (top, left)
 
 
-def resize(pixels: np.ndarray, size: Size) -> np.ndarray:
+def resize(pixels: np.ndarray, size: Size, extent: tuple[float, float] | None = None) -> np.ndarray:
+    """`extent` is the picture's (height, width), if it only partly fills its last row or column."""
     if pixels.shape[:2] == size:
         return pixels
     # A channels-last uint8 batch takes torch's SIMD kernel, a port of Pillow-SIMD's.
     # Not pixels[None]: its stride of 0 hides the layout, and the result would come back planar.
     batch = torch.from_numpy(pixels).unsqueeze(0).permute(0, 3, 1, 2)
-    return interpolate(batch, size, mode="bicubic", antialias=True).numpy()[0].transpose(1, 2, 0)
+    if extent is None:
+        batch = interpolate(batch, size, mode="bicubic", antialias=True)
+    else:  # a hair more, since torch rounds the size down
+        scales = [(side + 1e-6) / own for side, own in zip(size, extent, strict=True)]
+        batch = interpolate(batch, scale_factor=scales, mode="bicubic", antialias=True)
+    return batch.numpy()[0].transpose(1, 2, 0)[: size[0], : size[1]]
 
 
 def _mirror(pixels: np.ndarray) -> np.ndarray:

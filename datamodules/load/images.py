@@ -1,14 +1,15 @@
 """Records whose images are decoded: with text, or in pairs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from datamodules.errors import BadRecord
 from datamodules.load.colours import has_unusual_depth
-from datamodules.load.decode import Decoding, decode, decode_mask
-from datamodules.load.geometry import View, cover
+from datamodules.load.decode import JPEGS, Decoded, Decoding, decode_for, decode_mask
+from datamodules.load.geometry import View, cover, covering_size
 from datamodules.load.prompts import PromptReader, PromptRecord
 from datamodules.load.readers import ImageOrigin
 from datamodules.plan.buckets import Size
@@ -54,17 +55,19 @@ class ImageRecord(PromptRecord):
 
     def image(self, slot: int, size: Size | None, view: View) -> dict[str, np.ndarray]:
         assert size is not None
-        pixels = self.decoded(slot, self._picture(slot))
+        picture = self._picture(slot)
+        needed = partial(covering_size, size=size, like=self._aligned_with(slot))
+        image = self.decoded(slot, picture, needed)
         if slot == 0:
-            self._first_size = (pixels.shape[0], pixels.shape[1])
-        return fitted(pixels, size, view, self._aligned_with(slot))
+            self._first_size = image.size
+        return fitted(image, size, view, needed(image.size))
 
-    def decoded(self, slot: int, picture: Picture) -> np.ndarray:
-        """Whole and upright."""
+    def decoded(self, slot: int, picture: Picture, needed: Callable[[Size], Size]) -> Decoded:
+        """Upright, and not yet cropped."""
         try:
             if self._source.fields.images[slot].is_mask:
-                return decode_mask(picture, self._source.limits)
-            return decode(picture, self._source.limits, self._decoding)
+                return Decoded.whole(decode_mask(picture, self._source.limits))
+            return decode_for(picture, self._source.limits, self._decoding, needed)
         except BadRecord as error:
             raise self._named(error, slot) from error
 
@@ -87,7 +90,9 @@ class ImageRecord(PromptRecord):
         except BadRecord:
             return []
         to_srgb = self._decoding.to_srgb and bool(image.info.get("icc_profile"))
-        return ["declared depth"] * has_unusual_depth(image) + ["srgb"] * to_srgb
+        is_scaled = self._decoding.is_scaled and image.format in JPEGS
+        applied = {"declared depth": has_unusual_depth(image), "srgb": to_srgb, "scaled": is_scaled}
+        return [name for name in applied if applied[name]]
 
     def _aligned_with(self, slot: int) -> Size | None:
         """For a condition or a mask, the size of the image that it belongs to."""
@@ -108,15 +113,15 @@ class ImageRecord(PromptRecord):
 
 
 def fitted(
-    pixels: np.ndarray, size: Size, view: View, like: Size | None = None
+    image: Decoded, size: Size, view: View, resized: Size | None = None
 ) -> dict[str, np.ndarray]:
     """A decoded image's arrays, at the size of a bucket."""
-    crop, offsets = cover(pixels, size, view, like)
-    if pixels.shape[2] == 1:
-        crop = _as_binary_as(pixels, crop)
+    crop, offsets = cover(image.pixels, size, view, resized)
+    if crop.shape[2] == 1:
+        crop = _as_binary_as(image.pixels, crop)
     return {
         "images": crop.transpose(2, 0, 1),
-        "original_sizes": np.array(pixels.shape[:2]),
+        "original_sizes": np.array(image.size),
         "crop_offsets": np.array(offsets),
     }
 

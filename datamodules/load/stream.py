@@ -10,7 +10,7 @@ import torch
 from datamodules.errors import DataError, require
 from datamodules.io.limits import Limits
 from datamodules.load.batch import Batch
-from datamodules.load.decode import decode
+from datamodules.load.decode import Decoded, decode
 from datamodules.load.geometry import View
 from datamodules.load.images import fitted
 from datamodules.plan.buckets import Buckets, BucketSpec
@@ -35,7 +35,7 @@ def bucket_stream(
         except DataError as error:
             raise DataError(f"Item {index} of the stream: {error}") from error
         size = choices.sizes[choices.assign(np.array([pixels.shape[:2]]))[0]]
-        row: dict[str, Any] = fitted(pixels, size, View())
+        row: dict[str, Any] = fitted(Decoded.whole(pixels), size, View())
         row["images"] = row["images"].transpose(1, 2, 0).copy()  # without the uncropped image
         is_label = isinstance(text, Integral | torch.Tensor)
         row |= {"labels": int(text)} if is_label else {"prompts": text}

@@ -13,6 +13,7 @@ from datamodules.errors import BadRecord
 from datamodules.io.threads import map_in_threads
 from datamodules.load.collate import Buffers
 from datamodules.load.colours import has_other_profile
+from datamodules.load.decode import Decoded
 from datamodules.load.geometry import have_one_shape
 from datamodules.load.images import ImageReader, ImageRecord
 from datamodules.load.transforms import TransformError
@@ -100,10 +101,10 @@ class _KeepingReader(ImageReader):
         kept, limits = self.kept, self.source.limits
 
         class KeepingRecord(ImageRecord):
-            def decoded(self, slot: int, picture: Picture) -> np.ndarray:
-                pixels = super().decoded(slot, picture)
-                kept[slot] = _Decoded(pixels, has_other_profile(open_image(picture, limits)))
-                return pixels
+            def decoded(self, slot: int, picture: Picture, needed: object) -> Decoded:
+                image = super().decoded(slot, picture, needed=lambda size: size)
+                kept[slot] = _Decoded(image.pixels, has_other_profile(open_image(picture, limits)))
+                return image
 
         return KeepingRecord(self.source, index, self.decoding)
 
