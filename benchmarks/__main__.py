@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-SECTIONS = ("images", "pairs", "formats", "trainer", "features", "vqgan", "scale")
+SECTIONS = ("images", "pairs", "formats", "trainer", "features", "vqgan", "size")
 ON_REQUEST = ("pack", "check", "remote")
 
 

@@ -2,11 +2,15 @@
 
 import gc
 import os
+import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import count, takewhile
 from statistics import median
 from typing import Any
+
+import psutil
 
 from datamodules.runtime.cores import core_count
 
@@ -82,3 +86,24 @@ def compare(
         spread = f"({min(own):.5g} to {max(own):.5g})"
         line = f"  {name:28}{best[name][0]:11}{median(own):9.5g}/s {spread:24}"
         print(line + ("" if own is first else ratio), flush=True)
+
+
+@contextmanager
+def watching_memory() -> Iterator[list[int]]:
+    """The bytes of this process that no file backs: at the start, and then every 10 ms."""
+
+    def private() -> int:
+        info: Any = psutil.Process().memory_info()
+        return info.rss - info.shared
+
+    def watch() -> None:
+        while not is_done.wait(0.01):
+            marks.append(private())
+
+    marks, is_done = [private()], threading.Event()
+    (thread := threading.Thread(target=watch)).start()
+    try:
+        yield marks
+    finally:
+        is_done.set()
+        thread.join()

@@ -2,14 +2,11 @@
 
 import json
 import multiprocessing
-import threading
-import time
 from pathlib import Path
-from typing import Any
 
-import psutil
 import torch
 
+from benchmarks.measure import watching_memory
 from datamodules import ImageTextDataModule
 from datamodules.pack.encoders import Settings
 from datamodules.pack.packer import pack
@@ -28,17 +25,8 @@ def run(photos: list[Path], folder: Path) -> None:
 
 
 def peak(manifest: Path) -> float:
-    def private() -> float:
-        info: Any = psutil.Process().memory_info()
-        return (info.rss - info.shared) / 1e6
-
-    def watch() -> None:
-        while True:
-            marks.append(private())
-            time.sleep(0.02)
-
     (data := ImageTextDataModule(manifest, buckets=2, batch_size=256, num_workers=0)).setup("fit")
-    marks = [private()]
-    threading.Thread(target=watch, daemon=True).start()
-    pack(data.open_dataset(), manifest.with_suffix(""), Settings(), torch.device("cpu"), quiet=True)
-    return max(marks) - marks[0]
+    with watching_memory() as marks:
+        store = manifest.with_suffix("")
+        pack(data.open_dataset(), store, Settings(), torch.device("cpu"), quiet=True)
+    return (max(marks) - marks[0]) / 1e6
