@@ -119,7 +119,7 @@ def test_more_shards_than_can_be_mapped_at_once(cache):
     options |= {"val_fraction": 0.1, "exclude": ["5.png"], "filters": [["source_row", "<", 2]]}
     with patch.object(indexed, "_MAPPED_AT_ONCE", 4), patch.object(indexed, "_MAPPED", None):
         indexed._MAPPED = indexed.deque()
-        found = everything(data := ImageTextDataModule("set", **options))
+        found = everything(ImageTextDataModule("set", **options))
         assert Path("/proc/self/maps").read_text().count(str(cache)) <= 4
     assert found == everything(ImageTextDataModule("set", **options))
 

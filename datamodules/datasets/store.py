@@ -38,6 +38,7 @@ class StoreOptions(PromptOptions):
         pixels_per_batch: Replaces batch_size: each bucket's batch is as many images as fit.
         max_crop: The largest share of its area that pooling may cost an image.
         hflip: The probability of taking the flipped copy. By default, that of the packed source.
+        keep_dtype: Whether floats reach the batch in the type that they are stored in.
     """
 
     root: str | Path
@@ -45,6 +46,7 @@ class StoreOptions(PromptOptions):
     pixels_per_batch: int | None = None
     max_crop: float | None = None
     hflip: float | None = None
+    keep_dtype: bool = False
 
     def open_dataset(self) -> Dataset:
         return StoreDataset(self)
@@ -118,7 +120,8 @@ class StoreDataset(PromptDataset):
         return self._selected(*(self._stored(name, hflip) if name else None for name in names))
 
     def _stored(self, name: str, hflip: float) -> Split:
-        source, options = StoredSplit(self.store, name), self.options
+        options = self.options
+        source = StoredSplit(self.store, name, options.keep_dtype)
         records = Records(source.records)
         if buckets := self.store.buckets:
             records = BucketedRecords(source.records, buckets, source.bucket_of, fixed_grids=True)

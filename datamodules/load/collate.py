@@ -12,18 +12,24 @@ from datamodules.load.readers import Reader
 from datamodules.load.sample import Sample
 from datamodules.load.transforms import TransformError
 from datamodules.sources.fields import DECODED, MOMENTS, ArrayField
-from datamodules.store.shards import BFLOAT16, widen_into
+from datamodules.store.shards import BFLOAT16, as_array, widen_into
 
 
 class Buffers(Protocol):
     """The memory that a batch is built in."""
 
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> torch.Tensor: ...
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
 
 
 class FreshBuffers:
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> torch.Tensor:
-        return torch.from_numpy(np.empty(shape, dtype))
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def converted(tensor: torch.Tensor, dtype: torch.dtype, buffers: Buffers) -> torch.Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    return buffers.allocate(tuple(tensor.shape), dtype).copy_(tensor)
 
 
 class Collator:
@@ -61,7 +67,7 @@ class Collator:
             ).items():
                 rows = [sample[key] for sample in samples] if array.is_ragged else [samples[0][key]]
                 self._tensors[key] = self._allocate(array, padded_shape(rows, array.length))
-                self._arrays[key] = self._tensors[key].numpy()
+                self._arrays[key] = as_array(self._tensors[key])
         if self._context.augmentation.image_transform:
             self._check_like_the_first(samples[0], added)
         # Images last, so that their moments are still in the processor's cache for `finish`.
@@ -98,17 +104,21 @@ class Collator:
             batch["input_ids"], batch["attention_mask"] = self._reader.tokenizer(batch["prompts"])
         for image in self._fields.images:
             if image.has(MOMENTS):
-                moments = self._arrays[MOMENTS.name + image.suffix]
-                shape = (len(moments), moments.shape[1] // 2, *moments.shape[2:])
-                latents = self._buffers.allocate(shape, moments.dtype)
-                scaling, noise = self._reader.latent_scaling, "noise" + image.suffix
-                key = self._context.key(noise) if is_sampled(image.suffix, scaling) else None
-                sample_latents(moments, key, indices, scaling, latents.numpy())
-                batch["latents" + image.suffix] = latents
+                batch["latents" + image.suffix] = self._latents(image.suffix, indices)
         return batch
 
+    def _latents(self, suffix: str, indices: np.ndarray) -> torch.Tensor:
+        """They are sampled in float32, and have the type of the moments."""
+        stored, scaling = self._tensors[MOMENTS.name + suffix], self._reader.latent_scaling
+        moments = converted(stored, torch.float32, self._buffers).numpy()
+        shape = (len(moments), moments.shape[1] // 2, *moments.shape[2:])
+        latents = self._buffers.allocate(shape, torch.float32)
+        key = self._context.key("noise" + suffix) if is_sampled(suffix, scaling) else None
+        sample_latents(moments, key, indices, scaling, latents.numpy())
+        return converted(latents, stored.dtype, self._buffers)
+
     def _allocate(self, array: ArrayField, shape: tuple[int, ...]) -> torch.Tensor:
-        dtype = np.dtype(array.dtype)
+        dtype = getattr(torch, array.dtype)
         if not array.channels_last:
             return self._buffers.allocate((self._rows, *shape), dtype)
         channels, *grid = shape
@@ -127,7 +137,7 @@ def copy_rows(out: np.ndarray, rows: Sequence[Any], is_ragged: bool = False) -> 
         for place, row in zip(out, rows, strict=True):
             copy_rows(place[None, : len(row)], [row])
             place[len(row) :] = 0
-    elif getattr(rows[0], "dtype", None) is BFLOAT16:
+    elif getattr(rows[0], "dtype", None) is BFLOAT16 and out.dtype != BFLOAT16:
         for place, row in zip(out, rows, strict=True):
             widen_into(place, row)
     elif out.ndim > 1 and out.flags.c_contiguous:

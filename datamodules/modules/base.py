@@ -292,7 +292,13 @@ class BaseDataModule(Options, LightningDataModule):
                 device = self.trainer.strategy.root_device
         elif torch.cuda.is_initialized():
             device = torch.device("cuda", torch.cuda.current_device())
-        return Placement(rank, world_size, self._cores, device)
+        return Placement(rank, world_size, self._cores, device, self._float_type())
+
+    def _float_type(self) -> torch.dtype | None:
+        if self.trainer is None or not self._is_running():
+            return None
+        dtype = self.trainer.precision_plugin.convert_input(torch.zeros(1).float()).dtype
+        return None if dtype == torch.float32 else dtype
 
     def _is_running(self) -> bool:
         return self.trainer is not None and self.trainer.state.status == "running"

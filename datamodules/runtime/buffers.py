@@ -18,6 +18,7 @@ import torch
 
 from datamodules.io.notices import warn
 from datamodules.runtime.torch_private import map_leaves, shared_bytes
+from datamodules.store.shards import as_array, as_tensor
 
 T = TypeVar("T")
 
@@ -32,14 +33,14 @@ class PrivateBuffers:
     def __init__(self) -> None:
         self._free = deque[np.ndarray](maxlen=12)
 
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> torch.Tensor:
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size < _RECYCLED_BYTES:
-            return torch.from_numpy(np.empty(shape, dtype))
+            return torch.empty(shape, dtype=dtype, device="cpu")
         block = self._take(size)
-        loan = np.ndarray(shape, dtype, block)
+        loan = block[:size]
         weakref.finalize(loan, self._free.append, block)
-        return torch.from_numpy(loan)
+        return torch.from_numpy(loan).view(dtype).view(shape)
 
     def release(self) -> None:
         self._free.clear()
@@ -66,19 +67,19 @@ class SharedBuffers:
         self._sets.rotate()
         self._taken = 0
 
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> torch.Tensor:
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size < _INLINE_BYTES:
-            return torch.from_numpy(np.empty(shape, dtype))
+            return torch.empty(shape, dtype=dtype, device="cpu")
         buffers, at = self._sets[0], self._taken
         if at == len(buffers) or len(buffers[at]) < size:
             buffers[at : at + 1] = [shared_bytes(_with_room(size))]
         self._taken += 1
-        return buffers[at][:size].view(getattr(torch, dtype.name)).view(shape)
+        return buffers[at][:size].view(dtype).view(shape)
 
     def send(self, result: T) -> T:
         """Makes it ready for the pipe: a tensor that is not in these buffers travels as numpy."""
-        return map_leaves(torch.Tensor, lambda t: t if t.is_shared() else t.numpy(), result)
+        return map_leaves(torch.Tensor, lambda t: t if t.is_shared() else as_array(t), result)
 
 
 class Receiver:
@@ -99,17 +100,16 @@ class Receiver:
             has_room_in_shm(4 * sum(sizes) * (PREFETCH + 1) * self._workers)
         if not copied:
             result = map_leaves(torch.Tensor, self._copy, result)
-        return map_leaves(np.ndarray, torch.from_numpy, result)
+        return map_leaves(np.ndarray, as_tensor, result)
 
     def release(self) -> None:
         self._mapped.clear()
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         self._mapped.append(tensor)
-        shared = tensor.numpy()
-        own = self._buffers.allocate((shared.size,), shared.dtype)
+        own = self._buffers.allocate((tensor.numel(),), tensor.dtype)
         own = own.as_strided(tensor.shape, tensor.stride())
-        np.copyto(own.numpy(), shared)  # on this thread alone
+        np.copyto(as_array(own), as_array(tensor))  # on this thread alone
         return own
 
 

@@ -16,7 +16,7 @@ from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError
 from datamodules.io.arrays import mark_arrays_used
 from datamodules.load.batch import Batch
-from datamodules.load.collate import Buffers
+from datamodules.load.collate import Buffers, converted
 from datamodules.load.readers import Record
 from datamodules.plan.steps import Plan, Step
 from datamodules.runtime import ranks
@@ -37,6 +37,8 @@ class Placement:
     world_size: int  # of the ranks that get different data
     cores: int  # this rank's share
     pin_to: torch.device | None  # the device that batches will be copied to, if pinning helps
+    # What Lightning would cast floats to, on the main thread and out of their pinned memory.
+    float_type: torch.dtype | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class _LoadStep:
     training: bool
     is_mix: bool
     read_ahead: ReadAhead
+    float_type: torch.dtype | None
 
     def __call__(self, task: Task, buffers: Buffers) -> LoadedBatch:
         step, fetched = task.step, self.read_ahead.take(task, self._fetches) if task.window else ()
@@ -55,6 +58,9 @@ class _LoadStep:
         loaded = split.load(step, self.rank, self.training, buffers, fetched=fetched)
         if self.is_mix:
             loaded.batch["source"] = torch.full_like(loaded.batch["indices"], step.source)
+        for key, value in loaded.batch.items():
+            if self.float_type and torch.is_tensor(value) and value.is_floating_point():
+                loaded.batch[key] = converted(value, self.float_type, buffers)
         return loaded
 
     def _fetches(self, step: Step) -> list[Callable[[], Record]]:
@@ -83,7 +89,9 @@ class BatchFetcher:
             processes = has_transforms or decodes or self._is_remote
             count = min(placement.cores, _MOST_PROCESSES if processes else _MOST_THREADS)
         self._read_ahead, self._sweeps = ReadAhead(), 0
-        load = _LoadStep(splits, placement.rank, training, dataset.is_mix, self._read_ahead)
+        load = _LoadStep(
+            splits, placement.rank, training, dataset.is_mix, self._read_ahead, placement.float_type
+        )
         self.workers = Workers(load, count, processes, placement.pin_to, not has_transforms)
         self.bad_records, self.seconds_waited = bad_records, 0.0
         self._splits, self._knows_ranks = splits, ranks.is_distributed()

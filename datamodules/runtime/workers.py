@@ -62,7 +62,9 @@ class Workers(Generic[Task, Result]):
     def map(self, tasks: Iterable[Task]) -> Iterator[Result]:
         if self.process_count():
             return self._in_processes(tasks)
-        return map_in_threads(self._run_here, tasks, self.count if self.may_use_threads else 0)
+        if not self.count or not self.may_use_threads:
+            return map(self._run_here, tasks)
+        return map_in_threads(self._run_on_a_thread, tasks, self.count)
 
     def close(self) -> None:
         self._idle.clear()
@@ -72,6 +74,11 @@ class Workers(Generic[Task, Result]):
 
     def _run_here(self, task: Task) -> Result:
         return self._pinned(self.function(task, self._buffers))
+
+    def _run_on_a_thread(self, task: Task) -> Result:
+        if self.pin_to is not None and torch.get_num_threads() > 1:
+            torch.set_num_threads(1)  # this thread's own, or each copy would take all cores
+        return self._run_here(task)
 
     def _pinned(self, result: Result) -> Result:
         if self.pin_to is None:

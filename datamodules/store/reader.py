@@ -138,7 +138,8 @@ class StoredSplit:
 
     layout = "packed store"
 
-    def __init__(self, store: Store, split: str) -> None:
+    def __init__(self, store: Store, split: str, keep_dtype: bool = False) -> None:
+        self._keep_dtype = keep_dtype
         self.store, self.name, self.account = store, f"{store.root} ({split})", Account()
         entry = store.info.splits[split]
         self.digest, self.fixed_caption = entry["digest"], entry["fixed_caption"]
@@ -214,10 +215,7 @@ class StoredSplit:
         text = self.store.text(self.prompt_ids[0])
         return Fields(
             tuple(images),
-            tuple(
-                text_field(name, text.arrays, self.store.info.text_length)
-                for name in _in_order(text.arrays)
-            ),
+            tuple(self._declared_text(name, text.arrays) for name in _in_order(text.arrays)),
             has_prompts=text.prompt is not None,
             has_labels=bool(self.labels[first] >= 0),
             columns=self.store.info.column_fields,
@@ -226,11 +224,25 @@ class StoredSplit:
     def _declared(self, name: str, array: np.ndarray) -> ArrayField:
         """An array of a user's encoder is a grid if it is the image's size over its stride."""
         if known := [own for own in IMAGE_ARRAYS if own.name == name]:
-            return known[0]
+            is_float = known[0].dtype == "float32"
+            return known[0]._replace(dtype=self._batch_type(array)) if is_float else known[0]
         stride = self.store.info.encoders.get("image_encoder", {}).get("downsample", 1)
         sizes = self.store.buckets.sizes if self.store.buckets else []
         is_grid = array.ndim > 1 and tuple(side * stride for side in array.shape[-2:]) in sizes
-        return ArrayField(name, _batch_type(array), is_grid)
+        return ArrayField(name, self._batch_type(array), is_grid)
+
+    def _declared_text(self, name: str, arrays: Mapping[str, np.ndarray]) -> ArrayField:
+        field = ArrayField(name, self._batch_type(arrays[name]))
+        if name in RAGGED and TEXT_MASK.name in arrays:
+            return field._replace(is_ragged=True, length=self.store.info.text_length)
+        return field
+
+    def _batch_type(self, array: np.ndarray) -> str:
+        if array.dtype.kind != "f" and array.dtype != BFLOAT16:
+            return "int64"
+        if not self._keep_dtype:
+            return "float32"
+        return "bfloat16" if array.dtype == BFLOAT16 else array.dtype.name
 
     def _keep_arrays(self) -> None:
         numbers = ["index", "bucket", "label", "height", "width", "shards", "rows", "prompts"]
@@ -275,18 +287,8 @@ class StoredSplit:
         return spread
 
 
-def text_field(name: str, arrays: Mapping[str, np.ndarray], length: int | None) -> ArrayField:
-    field = ArrayField(name, _batch_type(arrays[name]))
-    is_ragged = name in RAGGED and TEXT_MASK.name in arrays
-    return field._replace(is_ragged=True, length=length) if is_ragged else field
-
-
 def _stacked(table: pa.Table, *columns: str) -> np.ndarray:
     return np.stack([table[name].to_numpy() for name in columns], axis=1)
-
-
-def _batch_type(array: np.ndarray) -> str:
-    return "float32" if array.dtype.kind == "f" or array.dtype is BFLOAT16 else "int64"
 
 
 def _in_order(names: Iterable[str]) -> list[str]:

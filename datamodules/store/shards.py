@@ -69,6 +69,19 @@ def rows_in(tensors: dict[str, np.ndarray]) -> list[tuple[str, np.ndarray | Ragg
     ]
 
 
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """The same memory, of any type."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(BFLOAT16)
+    return tensor.numpy()
+
+
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
 def widen_into(out: np.ndarray, stored: np.ndarray) -> None:
     """From BFLOAT16, which is the upper half of a float32."""
     np.left_shift(stored.view(np.uint16), 16, out=out.view(np.uint32), dtype=np.uint32)
