@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,20 +78,20 @@ class Split:
         context = BatchContext(step.size, step.epoch, training, self.augmentation)
         is_real, planned = step.indices[rank] != PADDING, _planned(step, rank)
         collator = Collator(self.reader, context, len(planned), buffers or FreshBuffers())
-        delivered, problems = [], dict[int, str]()
-        for index, choices, own in zip_longest(planned.tolist(), context.choices(planned), fetched):
+        drawn, indices, problems = context.choices(planned), planned.copy(), dict[int, str]()
+        if rows := self.reader.rows(planned, context, drawn):
+            collator.add_rows(rows)
+        for row, index in enumerate(() if rows else planned.tolist()):
             try:
-                record = own.result() if own else None
-                sample = make_sample(self.reader, index, context, choices, record)
+                record = fetched[row].result() if fetched else None
+                sample = make_sample(self.reader, index, context, drawn[row], record)
             except BadRecord as error:
                 if not stand_ins:
                     raise
                 problems[index] = str(error)
-                index, sample = self._stand_in(index, step, context, problems)
+                indices[row], sample = self._stand_in(index, step, context, problems)
             collator.add(sample)
-            delivered.append(index)
 
-        indices = np.array(delivered)
         batch = collator.finish(indices)
         if training:
             batch["indices"] = torch.from_numpy(indices)

@@ -66,8 +66,9 @@ class KeptTable:
         return {"_bytes": self._bytes}
 
     @cached_property
-    def table(self) -> pa.Table:
-        return pa.ipc.open_stream(pa.py_buffer(self._bytes)).read_all()
+    def columns(self) -> dict[str, pa.ChunkedArray]:
+        table = pa.ipc.open_stream(pa.py_buffer(self._bytes)).read_all()
+        return dict(zip(table.column_names, table.columns, strict=True))
 
 
 def mark_arrays_used() -> None:

@@ -12,7 +12,9 @@ from datamodules.load.readers import Reader
 from datamodules.load.sample import Sample
 from datamodules.load.transforms import TransformError
 from datamodules.sources.fields import DECODED, MOMENTS, ArrayField
-from datamodules.store.shards import BFLOAT16, as_array, widen_into
+from datamodules.store.shards import BFLOAT16, as_array, as_tensor
+
+Rows = dict[str, list[Any]]  # samples, by batch key
 
 
 class Buffers(Protocol):
@@ -55,42 +57,37 @@ class Collator:
     def add(self, sample: Sample) -> None:
         self._waiting.append(sample)
         if self._reader.decodes or len(self._waiting) == self._rows:
-            self._copy_waiting()
+            samples, self._waiting = self._waiting, []
+            self.add_rows({key: [own[key] for own in samples] for key in samples[0]})
 
-    def _copy_waiting(self) -> None:
-        samples, first = self._waiting, self._copied
-        self._waiting, self._copied = [], first + len(samples)
-        added = self._added_images(samples[0])
+    def add_rows(self, rows: Rows) -> None:
+        first, added = self._copied, self._added_images(rows)
+        self._copied += len(rows["text_dropped"])
         if first == 0:
-            for key, array in (
-                self._fields.batch_arrays | dict.fromkeys(added, DECODED[0])
-            ).items():
-                rows = [sample[key] for sample in samples] if array.is_ragged else [samples[0][key]]
-                self._tensors[key] = self._allocate(array, padded_shape(rows, array.length))
+            arrays = self._fields.batch_arrays | dict.fromkeys(added, DECODED[0])
+            for key, array in arrays.items():
+                shape = padded_shape(rows[key] if array.is_ragged else rows[key][:1], array.length)
+                self._tensors[key] = self._allocate(array, shape)
                 self._arrays[key] = as_array(self._tensors[key])
         if self._context.augmentation.image_transform:
-            self._check_like_the_first(samples[0], added)
+            self._check_like_the_first(rows, added)
         # Images last, so that their moments are still in the processor's cache for `finish`.
         for key, out in reversed(self._arrays.items()):
-            copy_rows(
-                out[first : self._copied], [sample[key] for sample in samples], key in self._ragged
-            )
+            copy_rows(out[first : self._copied], rows[key], key in self._ragged)
         for key, values in self._lists.items():
-            values += [sample[key] for sample in samples]
+            values += rows[key]
 
-    def _added_images(self, sample: Sample) -> list[str]:
+    def _added_images(self, rows: Rows) -> list[str]:
         """By an image_transform."""
         if not self._context.augmentation.image_transform:
             return []
-        return sorted(
-            k for k in sample.keys() - self._fields.batch_arrays if k.startswith("images")
-        )
+        return sorted(k for k in rows.keys() - self._fields.batch_arrays if k.startswith("images"))
 
-    def _check_like_the_first(self, sample: Sample, added: list[str]) -> None:
+    def _check_like_the_first(self, rows: Rows, added: list[str]) -> None:
         first = {
             k: out.shape[1] for k, out in self._arrays.items() if k not in self._fields.batch_arrays
         }
-        if (own := {key: len(sample[key]) for key in added}) != first:
+        if (own := {key: len(rows[key][0]) for key in added}) != first:
             raise TransformError(
                 "image_transform must add the same keys, with the same channels, to every record. "
                 f"It added {first} to one, and {own} to another."
@@ -137,11 +134,17 @@ def copy_rows(out: np.ndarray, rows: Sequence[Any], is_ragged: bool = False) -> 
         for place, row in zip(out, rows, strict=True):
             copy_rows(place[None, : len(row)], [row])
             place[len(row) :] = 0
-    elif getattr(rows[0], "dtype", None) is BFLOAT16 and out.dtype != BFLOAT16:
-        for place, row in zip(out, rows, strict=True):
-            widen_into(place, row)
+    elif isinstance(rows[0], np.ndarray) and _suits_torch(rows, out):
+        torch.stack(list(map(as_tensor, rows)), out=as_tensor(out))
     elif out.ndim > 1 and out.flags.c_contiguous:
         np.concatenate(rows, out=out.reshape(-1, *out.shape[2:]))
     else:
         for number, row in enumerate(rows):
             out[number] = row
+
+
+def _suits_torch(rows: Sequence[np.ndarray], out: np.ndarray) -> bool:
+    """It copies all rows without the GIL, which numpy takes back after each, and knows bfloat16."""
+    own = rows[0].dtype
+    is_large = len(rows) > 1 and rows[0].nbytes >= 4096
+    return own == BFLOAT16 or (is_large and (own == out.dtype or own.kind == "f"))

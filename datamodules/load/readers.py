@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from datamodules.load.context import BatchContext, Choices
 from datamodules.load.geometry import View
 from datamodules.plan.buckets import Size
 from datamodules.sources.fields import Text
@@ -74,6 +75,12 @@ class Reader(ABC):
             [record.image(slot, size, view) for slot in slots],
             {number: record.text(number) for number in numbers},
         )
+
+    def rows(
+        self, indices: np.ndarray, context: BatchContext, choices: list[Choices]
+    ) -> dict[str, list[Any]] | None:
+        """What `make_sample` would give for all these, by key, if there is a quicker way to it."""
+        return None
 
     @abstractmethod
     def empty_text(self) -> Text | None:

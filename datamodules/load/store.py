@@ -1,12 +1,14 @@
 """Records of a packed store: views into its memory-mapped shards."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from datamodules.load.context import BatchContext, Choices
 from datamodules.load.geometry import View
-from datamodules.load.readers import ImageOrigin, Reader
+from datamodules.load.readers import ImageOrigin, Reader, drawn_caption
 from datamodules.plan.buckets import Size
 from datamodules.sources.fields import ImageField, Text
 from datamodules.store.reader import StoredSplit
@@ -28,6 +30,38 @@ class StoreReader(Reader):
         starts = self.source.prompt_starts
         first = starts.item(index)
         return StoredRecord(self.source, index, first, starts.item(index + 1) - first)
+
+    def rows(
+        self, indices: np.ndarray, context: BatchContext, choices: list[Choices]
+    ) -> dict[str, list[Any]] | None:
+        """A record takes as long to look up by itself as to copy, and holds the GIL meanwhile."""
+        source, store = self.source, self.source.store
+        if self.is_remote or not context.training or context.augmentation.has_transforms:
+            return None
+        buckets = set(source.bucket_of[indices].tolist())
+        if store.buckets and {store.buckets.sizes[own] for own in buckets} != {context.size}:
+            return None  # some must be cropped
+
+        views, lots, dropped = zip(*choices, strict=True)
+        places = source.places[indices, :, [int(view.flip) for view in views]]
+        rows: dict[str, list[Any]] = {"text_dropped": list(dropped)}
+        for slot, image in enumerate(source.fields.images):
+            arrays = store.items(places[:, slot])
+            rows |= {key: arrays[array.name] for key, array in image.batch_arrays.items()}
+        prompts = self._drawn_prompts(indices, lots)
+        prompts[list(dropped)] = store.info.empty_prompt or 0
+        rows["prompts"], arrays = store.texts(prompts)
+        if source.fields.columns:
+            cells = list(map(source.columns, indices.tolist()))
+            rows |= {key: [own[key] for own in cells] for key in cells[0]}
+        return rows | arrays | {"labels": source.labels[indices].tolist()}
+
+    def _drawn_prompts(self, indices: np.ndarray, lots: Sequence[float]) -> np.ndarray:
+        first, end = (self.source.prompt_starts[indices + step] for step in (0, 1))
+        numbers = (np.array(lots) * (end - first)).astype(int)
+        if self.source.store.info.has_weights:
+            numbers[:] = list(map(drawn_caption, map(self.record, indices.tolist()), lots))
+        return self.source.prompt_ids[first + numbers]
 
     def empty_text(self) -> Text | None:
         store = self.source.store

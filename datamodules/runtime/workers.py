@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Generic, TypeVar
 
 import torch
@@ -64,7 +65,8 @@ class Workers(Generic[Task, Result]):
             return self._in_processes(tasks)
         if not self.count or not self.may_use_threads:
             return map(self._run_here, tasks)
-        return map_in_threads(self._run_on_a_thread, tasks, self.count)
+        work = partial(self._run_on_a_thread, torch.get_num_threads())
+        return map_in_threads(work, tasks, self.count)
 
     def close(self) -> None:
         self._idle.clear()
@@ -75,9 +77,12 @@ class Workers(Generic[Task, Result]):
     def _run_here(self, task: Task) -> Result:
         return self._pinned(self.function(task, self._buffers))
 
-    def _run_on_a_thread(self, task: Task) -> Result:
-        if self.pin_to is not None and torch.get_num_threads() > 1:
-            torch.set_num_threads(1)  # this thread's own, or each copy would take all cores
+    def _run_on_a_thread(self, usual_threads: int, task: Task) -> Result:
+        if torch.get_num_threads() > 1:  # each copy, and the pinning, would take all cores
+            torch.set_num_threads(1)
+            # That is for this thread, but also for any that starts later. Another puts it back.
+            (other := threading.Thread(target=torch.set_num_threads, args=(usual_threads,))).start()
+            other.join()
         return self._run_here(task)
 
     def _pinned(self, result: Result) -> Result:

@@ -57,7 +57,9 @@ class Store:
                 self._check_size(root / name, size)
         table = cache(partial(self.table, self.info.prompts))
         state = self.state_of(self.info.prompts)
-        self._prompts = KeptTable("prompts", state, lambda: table().select(["prompt"]))
+        self._prompts = KeptTable(
+            "prompts", state, lambda: table().select(["prompt"]).combine_chunks()
+        )
         self._text_places = kept("places", state, None, lambda: _stacked(table(), "shard", "row"))
         self._keep_shards()
 
@@ -75,12 +77,23 @@ class Store:
 
     def item(self, shard: int, row: int) -> dict[str, np.ndarray]:
         """Views of one image's arrays, or one text's."""
-        return {name: array[row] for name, array in self._shard(shard)}
+        return {name: array[row] for name, array in self._shard(shard).items()}
+
+    def items(self, places: np.ndarray) -> dict[str, list[np.ndarray]]:
+        """The same for many (shard, row), whose arrays have the same names."""
+        found = [(self._shard(shard), row) for shard, row in places.tolist()]
+        return {name: [arrays[name][row] for arrays, row in found] for name in found[0][0]}
+
+    def texts(self, prompts: np.ndarray) -> tuple[list[str | None], dict[str, list[np.ndarray]]]:
+        words = self._prompts.columns["prompt"]
+        return [words[own].as_py() for own in prompts.tolist()], self.items(
+            self._text_places[prompts]
+        )
 
     def text(self, prompt: int) -> Text:
         """By its row in the store's prompts."""
         arrays = self.item(*self._text_places[prompt].tolist())
-        return Text(self._prompts.table["prompt"][prompt].as_py(), arrays)
+        return Text(self._prompts.columns["prompt"][prompt].as_py(), arrays)
 
     def text_key(self, prompt: int) -> str:
         shard, row = self._text_places[prompt].tolist()
@@ -102,7 +115,7 @@ class Store:
     def _keep_shards(self) -> None:
         mapped = lru_cache(_MAPPED_AT_ONCE)(lambda shard: rows_in(self._map(shard)))
 
-        def one_at_a_time(shard: int) -> list[tuple[str, np.ndarray | RaggedRows]]:
+        def one_at_a_time(shard: int) -> dict[str, np.ndarray | RaggedRows]:
             """Many threads want a remote shard's header at once, and one request will do."""
             with _LOCKS.setdefault((os.getpid(), shard % 256), Lock()):
                 return mapped(shard)
@@ -161,7 +174,7 @@ class StoredSplit:
         return self.files()[slot][index].as_py()
 
     def files(self) -> list[pa.ChunkedArray]:
-        return self._files.table.columns
+        return list(self._files.columns.values())
 
     def groups(self) -> np.ndarray:
         stored = self.store.table(self._file, ["group"])["group"].to_numpy()
@@ -198,7 +211,7 @@ class StoredSplit:
 
     def _cell(self, name: str, index: int) -> Any:
         assert self._cells is not None
-        return self._cells.table[name][int(self.records.searchsorted(np.int32(index)))].as_py()
+        return self._cells.columns[name][int(self.records.searchsorted(np.int32(index)))].as_py()
 
     def content_hashes(self) -> dict[int, str]:
         hashes = self.store.table(self._file, ["hash"])["hash"].to_pylist()

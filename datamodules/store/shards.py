@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -37,8 +38,8 @@ def serialize(keys: list[str], tensors: dict[str, torch.Tensor]) -> bytes:
 
 
 def tensors_in(shard: pa.Buffer) -> dict[str, np.ndarray]:
-    """Read-only views of its tensors. safetensors' own reader would hold a file handle."""
-    data = memoryview(shard)
+    """Views of its tensors, never to be written. safetensors' reader would hold a file handle."""
+    data = _unguarded(np.frombuffer(shard, np.uint8)).data
     start = 8 + int.from_bytes(data[:8], "little")
     arrays = {}
     for name, entry in json.loads(bytes(data[8:start])).items():
@@ -57,16 +58,14 @@ class RaggedRows:
         return self.values[self.starts[row] : self.starts[row + 1]]
 
 
-def rows_in(tensors: dict[str, np.ndarray]) -> list[tuple[str, np.ndarray | RaggedRows]]:
+def rows_in(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray | RaggedRows]:
     """A shard's arrays by name, each of which gives an item's value by its row."""
-    return [
-        (
-            name,
-            RaggedRows(array, tensors[STARTS]) if name in RAGGED and STARTS in tensors else array,
-        )
+    ragged = RAGGED if STARTS in tensors else ()
+    return {
+        name: RaggedRows(array, tensors[STARTS]) if name in ragged else array
         for name, array in tensors.items()
         if name not in (KEYS, STARTS)
-    ]
+    }
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
@@ -77,14 +76,16 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    """The same memory. If that is read-only, so is the tensor, though torch cannot tell."""
+    if array.dtype.kind == BFLOAT16.kind:
+        return as_tensor(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array if array.flags.writeable else _unguarded(array))
 
 
-def widen_into(out: np.ndarray, stored: np.ndarray) -> None:
-    """From BFLOAT16, which is the upper half of a float32."""
-    np.left_shift(stored.view(np.uint16), 16, out=out.view(np.uint32), dtype=np.uint32)
+def _unguarded(array: np.ndarray) -> np.ndarray:
+    """Without the read-only flag, which torch would warn of."""
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
 def narrowed(name: str, values: torch.Tensor, vocab_size: int | None) -> torch.Tensor:
