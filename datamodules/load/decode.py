@@ -1,29 +1,23 @@
 """Encoded images to upright RGB."""
 
-import math
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import simplejpeg
 from PIL import Image
 
 from datamodules.errors import BadRecord, gist
 from datamodules.io.limits import Limits
 from datamodules.load.colours import in_srgb, is_deep, to_eight_bits
 from datamodules.load.geometry import resize
+from datamodules.load.jpeg import decode_jpeg, reduced
 from datamodules.plan.buckets import Size
 from datamodules.sources.headers import DAMAGE, Picture, damaged, open_image, orientation
 
 Colour = tuple[int, int, int]
 WHITE = (255, 255, 255)
 JPEGS = ("JPEG", "MPO")
-_AMPLE = 1.5  # times the size that is needed, for the resize to hide libjpeg's cruder filter
 
-# libjpeg's words for lost pixels, which Pillow would fill with grey and pass on.
-_LOST_PIXELS = re.compile(r"[Pp]remature end|Corrupt JPEG data: (?!\d+ extraneous)")
-_MARKER, _START_OF_SCAN = re.compile(rb"\xff[\xc0-\xfe]"), b"\xff\xda"
 # For each EXIF orientation: whether to swap the axes, then the steps down and across.
 _TURNS = {
     2: (False, 1, -1),
@@ -66,10 +60,10 @@ def decode_for(
     turn, profile = orientation(image), image.info.get("icc_profile") if how.to_srgb else None
     stored = (image.height, image.width)
     wanted = _turned(needed(_turned(stored, turn)), turn) if how.is_scaled else stored
-    extent, pixels = _reduced(stored, wanted), None
+    extent, pixels = reduced(stored, wanted), None
     try:
         if isinstance(picture, bytes) and image.format in JPEGS:
-            pixels = _fast_jpeg(picture, image.mode, extent)
+            pixels = decode_jpeg(picture, image.mode, extent)
         if pixels is None:
             return Decoded.whole(_upright(np.array(_to_rgb(image, how.background, profile)), turn))
         if image.mode == "CMYK" or profile:
@@ -85,13 +79,6 @@ def decode_for(
 
 def _turned(size: Size, turn: int) -> Size:
     return (size[1], size[0]) if turn > 4 else size
-
-
-def _reduced(size: Size, wanted: Size) -> tuple[float, float]:
-    """The smallest size that libjpeg decodes to quickly, and that is still ample."""
-    room = min(size[0] / wanted[0], size[1] / wanted[1]) / _AMPLE
-    factor = next((factor for factor in (8, 4, 2) if factor <= room), 1)
-    return size[0] / factor, size[1] / factor
 
 
 def decode_mask(picture: Picture, limits: Limits) -> np.ndarray:
@@ -135,32 +122,10 @@ def _upright(pixels: np.ndarray, turn: int) -> np.ndarray:
     return np.ascontiguousarray((pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across])
 
 
-def _fast_jpeg(data: bytes, mode: str, extent: tuple[float, float]) -> np.ndarray | None:
-    """None where Pillow should try, as with harmless extra bytes or unusual subsampling."""
-    colours, (height, width) = "CMYK" if mode == "CMYK" else "RGB", map(math.ceil, extent)
-    try:
-        return simplejpeg.decode_jpeg(data, colours, min_height=height, min_width=width)
-    except ValueError as error:
-        if _LOST_PIXELS.search(str(error)):
-            raise damaged(gist(error)) from error
-        # libjpeg stops at its first complaint, so a harmless one can hide a cut further on.
-        cleaned = _without_header_junk(data)
-        return _fast_jpeg(cleaned, mode, extent) if len(cleaned) < len(data) else None
-
-
 def _as_image(pixels: np.ndarray, mode: str) -> Image.Image:
     if mode == "CMYK":  # stored inverted; Pillow's conversion is the one that other loaders use
         return Image.frombytes("CMYK", pixels.shape[1::-1], pixels.data, "raw", "CMYK;I")
     return Image.fromarray(pixels[..., 0] if mode == "L" else pixels)
-
-
-def _without_header_junk(data: bytes) -> bytes:
-    """The JPEG without any bytes between the segments that come before its pixels."""
-    segments, at = [data[:2]], 2
-    while (marker := _MARKER.search(data, at)) and marker[0] != _START_OF_SCAN:
-        at = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2], "big")
-        segments.append(data[marker.start() : at])
-    return b"".join([*segments, data[marker.start() :]]) if marker else data
 
 
 def _to_rgb(image: Image.Image, background: Colour, profile: bytes | None) -> Image.Image:

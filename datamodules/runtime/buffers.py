@@ -6,18 +6,22 @@ copies each batch out, which is some twenty times cheaper.
 """
 
 import math
+import os
 import shutil
+import uuid
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from datamodules.io.notices import warn
-from datamodules.runtime.torch_private import map_leaves, shared_bytes
+from datamodules.runtime.torch_private import shared_bytes
 from datamodules.store.shards import as_array, as_tensor
 
 T = TypeVar("T")
@@ -25,6 +29,19 @@ T = TypeVar("T")
 PREFETCH = 2  # batches that each worker is ahead
 _INLINE_BYTES = 1 << 16  # below this, a copy through the pipe is cheaper still
 _RECYCLED_BYTES = 1 << 20
+_Place = tuple[int, int, int]  # the worker, the set, and the buffer in it
+_ORIGINALS: weakref.WeakValueDictionary[str, "SharedBuffers"] = weakref.WeakValueDictionary()
+
+
+def map_leaves(kind: type | tuple[type, ...], function: Callable[[Any], object], tree: Any) -> Any:
+    """The same dicts and named tuples, with `function` applied to each value of that kind."""
+    if isinstance(tree, kind):
+        return function(tree)
+    if isinstance(tree, dict):
+        return {key: map_leaves(kind, function, value) for key, value in tree.items()}
+    if hasattr(tree, "_make"):
+        return tree._make(map_leaves(kind, function, value) for value in tree)
+    return tree
 
 
 class PrivateBuffers:
@@ -56,40 +73,87 @@ class PrivateBuffers:
 
 
 class SharedBuffers:
-    """A worker's: a set for each batch that can be under way, and one that is being copied."""
+    """A worker's: a set for each batch that can be under way, and one that is being copied.
+
+    Each worker gets a copy of this object, and the main process keeps their buffers mapped in its
+    own. To hand over a buffer takes a millisecond, so that is done once, and not with each batch.
+    """
 
     def __init__(self) -> None:
-        self._sets = deque[list[torch.Tensor]]([] for _ in range(PREFETCH + 1))
-        self._taken = 0
+        self._name, self._batches, self._taken = uuid.uuid4().hex, 0, 0
+        self._buffers: dict[_Place, torch.Tensor] = {}
+        self._unsent: set[_Place] = set()
+        _ORIGINALS[self._name] = self
 
     def begin_batch(self) -> None:
         """The oldest set is free again."""
-        self._sets.rotate()
-        self._taken = 0
+        self._batches, self._taken = self._batches + 1, 0
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size < _INLINE_BYTES:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        buffers, at = self._sets[0], self._taken
-        if at == len(buffers) or len(buffers[at]) < size:
-            buffers[at : at + 1] = [shared_bytes(_with_room(size))]
-        self._taken += 1
-        return buffers[at][:size].view(dtype).view(shape)
+        place, self._taken = self._place(self._taken), self._taken + 1
+        if place not in self._buffers or len(self._buffers[place]) < size:
+            self._buffers[place] = shared_bytes(_with_room(size))
+            self._unsent.add(place)
+        return self._buffers[place][:size].view(dtype).view(shape)
 
     def send(self, result: T) -> T:
         """Makes it ready for the pipe: a tensor that is not in these buffers travels as numpy."""
-        return map_leaves(torch.Tensor, lambda t: t if t.is_shared() else as_array(t), result)
+        places = {
+            self._buffers[own].data_ptr(): own for own in map(self._place, range(self._taken))
+        }
+
+        def packed(tensor: torch.Tensor) -> object:
+            if (place := places.get(tensor.data_ptr())) is None:
+                return as_array(tensor)
+            buffer = self._buffers[place] if place in self._unsent else None
+            self._unsent.discard(place)
+            return _Call(
+                _lent, (self._name, place, buffer, tensor.dtype, tensor.shape, tensor.stride())
+            )
+
+        return map_leaves(torch.Tensor, packed, result)
+
+    def mapped(self, place: _Place, buffer: torch.Tensor | None) -> torch.Tensor:
+        """In the main process: the buffer that has just come, or else the one that came earlier."""
+        if buffer is not None:
+            self._buffers[place] = buffer
+        return self._buffers[place]
+
+    def _place(self, number: int) -> _Place:
+        return os.getpid(), self._batches % (PREFETCH + 1), number
+
+
+@dataclass
+class _Call:
+    """It comes out of the pipe as its result."""
+
+    function: Callable[..., object]
+    arguments: tuple[object, ...]
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return self.function, self.arguments
+
+
+def _lent(
+    name: str,
+    place: _Place,
+    buffer: torch.Tensor | None,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    stride: tuple[int, ...],
+) -> torch.Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    return _ORIGINALS[name].mapped(place, buffer)[:size].view(dtype).as_strided(shape, stride)
 
 
 class Receiver:
     """The main process's end: it makes what the workers send its own."""
 
     def __init__(self, buffers: PrivateBuffers, workers: int) -> None:
-        self._buffers, self._workers = buffers, workers
-        # Held so that the workers' buffers stay mapped until their next use.
-        self._mapped = deque[torch.Tensor](maxlen=4 * (PREFETCH + 1) * workers)
-        self._has_received = False
+        self._buffers, self._workers, self._has_received = buffers, workers, False
 
     def receive(self, result: T, *, copied: bool) -> T:
         """`copied` says that the large tensors are out of the shared buffers already."""
@@ -98,15 +162,15 @@ class Receiver:
             map_leaves(torch.Tensor, lambda tensor: sizes.append(tensor.nbytes), result)
             # As much again for validation, and all that for a second rank.
             has_room_in_shm(4 * sum(sizes) * (PREFETCH + 1) * self._workers)
-        if not copied:
-            result = map_leaves(torch.Tensor, self._copy, result)
-        return map_leaves(np.ndarray, as_tensor, result)
 
-    def release(self) -> None:
-        self._mapped.clear()
+        def own(value: torch.Tensor | np.ndarray) -> torch.Tensor:
+            if isinstance(value, np.ndarray):
+                return as_tensor(value)
+            return value if copied else self._copy(value)
+
+        return map_leaves((torch.Tensor, np.ndarray), own, result)
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        self._mapped.append(tensor)
         own = self._buffers.allocate((tensor.numel(),), tensor.dtype)
         own = own.as_strided(tensor.shape, tensor.stride())
         np.copyto(as_array(own), as_array(tensor))  # on this thread alone

@@ -2,14 +2,9 @@
 
 import ctypes
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_map_only
-
-T = TypeVar("T")
 
 _CLOSE_ON_EXEC = 1
 
@@ -25,11 +20,6 @@ def shared_bytes(size: int) -> torch.Tensor:
     else:
         storage = torch.UntypedStorage._new_shared(size)
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-
-
-def map_leaves(kind: type[T], function: Callable[[T], object], tree: Any) -> Any:
-    """The same dicts, lists and tuples, with `function` applied to each value of that kind."""
-    return tree_map_only(kind, function, tree)
 
 
 def default_store() -> dist.Store:

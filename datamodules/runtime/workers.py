@@ -26,8 +26,8 @@ from datamodules.runtime.buffers import (
     Receiver,
     SharedBuffers,
     has_room_in_shm,
+    map_leaves,
 )
-from datamodules.runtime.torch_private import map_leaves
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -71,7 +71,6 @@ class Workers(Generic[Task, Result]):
     def close(self) -> None:
         self._idle.clear()
         self._started.clear()
-        self._receiver.release()
         self._buffers.release()
 
     def _run_here(self, task: Task) -> Result:

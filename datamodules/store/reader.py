@@ -57,9 +57,7 @@ class Store:
                 self._check_size(root / name, size)
         table = cache(partial(self.table, self.info.prompts))
         state = self.state_of(self.info.prompts)
-        self._prompts = KeptTable(
-            "prompts", state, lambda: table().select(["prompt"]).combine_chunks()
-        )
+        self._prompts = KeptTable("prompts", state, lambda: table().select(["prompt"]))
         self._text_places = kept("places", state, None, lambda: _stacked(table(), "shard", "row"))
         self._keep_shards()
 
