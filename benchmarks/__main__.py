@@ -6,12 +6,16 @@ import tempfile
 import time
 import warnings
 from importlib import import_module
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 import torch
 
-SECTIONS = ("images", "pairs", "formats", "trainer", "features", "vqgan", "size")
+SECTIONS = ("images", "decoding", "pairs", "trainer", "features", "vqgan", "size")
+LIBRARIES = (
+    *("torch", "pillow", "datasets", "webdataset", "litdata"),
+    *("spdl-io", "nvidia-dali-cuda130", "datago"),
+)
 ON_REQUEST = ("pack", "check", "remote")
 
 
@@ -29,16 +33,18 @@ def main() -> None:
 
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    libraries = ", ".join(
-        f"{name} {version(name)}" for name in ("torch", "datasets", "webdataset", "litdata")
-    )
+    versions = {each.name.replace("_", "-").lower(): each.version for each in distributions()}
+    libraries = ", ".join(f"{name} {versions[name]}" for name in LIBRARIES if name in versions)
     print(f"{platform.machine()}, {os.cpu_count()} cores; {libraries}; {len(photos)} photos")
     began, threads = time.perf_counter(), torch.get_num_threads()
     for name in options.sections or SECTIONS:
         torch.set_num_threads(threads)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             os.environ["T2I_CACHE_DIR"] = os.path.join(folder, "cache")
-            import_module(f"benchmarks.{name}").run(photos[:64], Path(folder))
+            try:
+                import_module(f"benchmarks.{name}").run(photos[:64], Path(folder))
+            except ModuleNotFoundError as error:
+                print(f"\nThe section {name} is left out, since {error.name} is not installed.")
         print(f"\n{time.perf_counter() - began:.0f} seconds so far", flush=True)
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from benchmarks import peers
 from benchmarks.images import write_manifest
-from benchmarks.measure import OURS, Contender, by_default, compare, with_workers
+from benchmarks.measure import OURS, Contender, by_default, compare, installed, with_workers
 from benchmarks.trainer import compare_workers
 from datamodules import JDBFeatureDataModule, MSCOCOFeatureDataModule, PackedDataModule
 from datamodules.io.storage import DataPath
@@ -37,13 +37,12 @@ def text(suffix: str = "") -> dict[str, np.ndarray]:
 
 def run(photos: list[Path], folder: Path) -> None:
     packed(folder)
+    flux_sized(folder)
     in_place(photos, folder / "jdb")
 
 
 def packed(folder: Path) -> None:
     """The peers hand over the moments as stored; ours also samples latents from them."""
-    import litdata
-
     (train := folder / "coco/train").mkdir(parents=True)
     for n in range(RECORDS):
         np.save(train / f"{n}.npy", floats(8, 32, 32))
@@ -55,43 +54,69 @@ def packed(folder: Path) -> None:
 
     source = MSCOCOFeatureDataModule(train.parent)
     pack(source.open_dataset(), folder / "store", Settings(), torch.device("cpu"), quiet=True)
-    peers.write_litdata(map(load, range(RECORDS)), folder / "lit")
-    streamed = litdata.StreamingDataset(str(folder / "lit"), shuffle=True, batch_decode=0)
-    files, data = (
-        peers.Mapped(load, range(RECORDS)),
-        PackedDataModule(folder / "store", batch_size=BATCH),
-    )
+    files = peers.Mapped(load, range(RECORDS))
+    data = PackedDataModule(folder / "store", batch_size=BATCH)
+
+    def with_litdata() -> Contender:
+        import litdata
+
+        peers.write_litdata(map(load, range(RECORDS)), folder / "lit")
+        streamed = litdata.StreamingDataset(str(folder / "lit"), shuffle=True, batch_decode=0)
+        return with_workers(
+            lambda n: litdata.StreamingDataLoader(
+                streamed, batch_size=BATCH, num_workers=n, persistent_workers=n > 0
+            ),
+            from_zero=True,
+        )
+
     contenders = {
         OURS: by_default(data, passes=4),
         "np.load for each sample": with_workers(
             lambda n: peers.loader(files, n, BATCH, shuffle=True), from_zero=True
         ),
-        "litdata": with_workers(
-            lambda n: litdata.StreamingDataLoader(
-                streamed, batch_size=BATCH, num_workers=n, persistent_workers=n > 0
-            ),
-            from_zero=True,
-        ),
-        "copying alone": copying_alone(folder / "store"),
+        **installed({"litdata": with_litdata}),
+        "copying alone": copying_alone(folder / "store", BATCH),
     }
     compare("Packed (8,32,32) moments with (77,768) embeddings, shuffled: samples", contenders, 12)
     compare_workers("Packed", data, {"threads": False, "processes": True}, [(0.015, 0.005)])
 
 
-def copying_alone(store: Path) -> Contender:
+def flux_store(folder: Path, records: int, text: tuple[int, int] = (512, 4096)) -> Path:
+    """In bfloat16, with the moments of 256 px."""
+    (train := folder / "flux/train").mkdir(parents=True)
+    for n in range(records):
+        np.save(train / f"{n}.npy", floats(32, 32, 32))
+        np.save(train / f"{n}_0.npy", floats(*text).astype(np.float16))
+    source = MSCOCOFeatureDataModule(train.parent).open_dataset()
+    pack(source, folder / "flux-store", Settings(dtype="bfloat16"), torch.device("cpu"), quiet=True)
+    return folder / "flux-store"
+
+
+def flux_sized(folder: Path) -> None:
+    store = flux_store(folder, 384)
+    contenders = {
+        "copying alone": copying_alone(store, 8),
+        "keep_dtype": by_default(PackedDataModule(store, batch_size=8, keep_dtype=True), passes=4),
+        "widened to float32": by_default(PackedDataModule(store, batch_size=8), passes=2),
+    }
+    title = "Packed bfloat16 (32,32,32) moments with (512,4096) embeddings, shuffled: samples"
+    compare(title, contenders, 12, first_is_baseline=True)
+
+
+def copying_alone(store: Path, batch_size: int) -> Contender:
     """The limit: shuffled rows of the same shards into buffers that exist, on all cores."""
     shards = [tensors_in(DataPath.of(path).map()) for path in (store / "shards").iterdir()]
     keys = ("latent_moments", "text_embeds")
     rows = [[row for shard in shards for row in shard.get(key, ())] for key in keys]
     cores, threads = range(core_count()), ThreadPoolExecutor(core_count())
-    buffers = [[np.concatenate(own[:BATCH]) for own in rows] for _ in cores]
+    buffers = [[np.concatenate(own[:batch_size]) for own in rows] for _ in cores]
 
     def copy(core: int) -> int:
-        order = np.random.default_rng(core).permutation(RECORDS).reshape(-1, BATCH)
+        order = np.random.default_rng(core).permutation(len(rows[0])).reshape(-1, batch_size)
         for batch in order.tolist():
             for own, out in zip(rows, buffers[core], strict=True):
                 np.concatenate([own[n] for n in batch], out=out)
-        return RECORDS
+        return order.size
 
     return {"all cores": lambda: lambda: sum(sum(threads.map(copy, cores)) for _ in range(2))}
 

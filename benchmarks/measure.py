@@ -40,6 +40,17 @@ def by_default(data: Any, passes: int = 1) -> Contender:
     return {"defaults": lambda: one_pass(data.train_dataloader(), passes)}
 
 
+def installed(peers: Mapping[str, Callable[[], Contender]]) -> dict[str, Contender]:
+    """Those that can be set up here. It says so of each that cannot."""
+    found = {}
+    for name, set_up in peers.items():
+        try:
+            found[name] = set_up()
+        except ModuleNotFoundError as error:
+            print(f"\n{name} is left out, since {error.name} is not installed.")
+    return found
+
+
 def rate(work: Work) -> float:
     began = time.perf_counter()
     return work() / (time.perf_counter() - began)

@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
@@ -27,21 +29,19 @@ DDCONFIG = {
 }
 
 
+Encode = Callable[[torch.Tensor], torch.Tensor]
+
+
 @torch.no_grad()
-def run(photos: list[Path], folder: Path) -> None:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def both_vqgans(images: torch.Tensor, folder: Path, **changes: Any) -> tuple[Encode, VQGAN]:
+    """taming's own modules, and ours with the same weights, on the device of the images."""
     torch.manual_seed(0)
+    ddconfig = DDCONFIG | changes
     with contextlib.redirect_stdout(io.StringIO()):
-        parts = {"encoder": Encoder(**DDCONFIG), "decoder": Decoder(**DDCONFIG)}
+        parts = {"encoder": Encoder(**ddconfig), "decoder": Decoder(**ddconfig)}
     parts |= {name: torch.nn.Conv2d(256, 256, 1) for name in ("quant_conv", "post_quant_conv")}
-    taming = (
-        torch.nn.ModuleDict(parts | {"quantize": VectorQuantizer(16384, 256, 0.25)})
-        .eval()
-        .to(device)
-    )
-    images = torch.stack([plain_recipe(Image.open(path), (256, 256)) for path in photos[:8]]).to(
-        device
-    )
+    parts["quantize"] = VectorQuantizer(16384, 256, 0.25)
+    taming = torch.nn.ModuleDict(parts).eval().to(images.device)
 
     def upstream(batch: torch.Tensor) -> torch.Tensor:
         return taming["quantize"](taming["quant_conv"](taming["encoder"](batch)))[2][2]
@@ -51,13 +51,18 @@ def run(photos: list[Path], folder: Path) -> None:
     codebook = taming.get_parameter("quantize.embedding.weight")
     codebook.copy_(features.mean(0) + features.std(0) * torch.randn_like(codebook))
     torch.save({"state_dict": taming.state_dict()}, folder / "last.ckpt")
-    params = {"embed_dim": 256, "n_embed": 16384, "ddconfig": DDCONFIG}
-    vqgan = VQGAN.load(
-        folder / "last.ckpt", {"target": "taming.models.vqgan.VQModel", "params": params}
-    ).to(device)
+    params = {"embed_dim": 256, "n_embed": 16384, "ddconfig": ddconfig}
+    config = {"target": "taming.models.vqgan.VQModel", "params": params}
+    return upstream, VQGAN.load(folder / "last.ckpt", config).to(images.device)
 
-    def contender(encode) -> Contender:  # type: ignore[no-untyped-def]
-        return {"batch 4": lambda: lambda: encode(images[:4]).cpu().numel() // 256}
+
+@torch.no_grad()
+def run(photos: list[Path], folder: Path) -> None:
+    images = torch.stack([plain_recipe(Image.open(path), (256, 256)) for path in photos[:8]])
+    upstream, vqgan = both_vqgans(images, folder)
+
+    def contender(encode: Encode) -> Contender:
+        return {"batch 4": lambda: lambda: encode(images[:4]).numel() // 256}
 
     expected = torch.cat([upstream(batch) for batch in images.split(4)]).flatten()
     contenders = {"taming, float32": contender(upstream)}
@@ -66,5 +71,5 @@ def run(photos: list[Path], folder: Path) -> None:
         tokens = torch.cat([encode(batch) for batch in images.split(4)]).flatten()
         equal = (tokens == expected).float().mean()
         contenders[f"ours, {precision}: {equal:.2%} equal"] = contender(encode)
-    title = f"VQGAN on {device}, checked on {len(expected)} tokens: images"
+    title = f"VQGAN on the CPU, checked on {len(expected)} tokens: images"
     compare(title, contenders, first_is_baseline=True)

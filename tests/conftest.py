@@ -15,6 +15,11 @@ torch.set_num_threads(1)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["T2I_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))

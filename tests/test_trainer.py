@@ -19,7 +19,7 @@ from datamodules import (
 from helpers import BUCKETS, RANDOM, Recorder, fit, make_features, records, trainer
 from t2i_tokenizers import VQGAN
 
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+cuda = pytest.mark.cuda
 
 
 def images(manifest, **options):

@@ -74,10 +74,8 @@ def test_old_checkpoints_load_without_running_what_they_name(parts, demo, zipped
     assert not os.path.exists("ran")
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_tokens_ignore_torchs_reduced_float32(demo, device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     images = torch.nn.functional.interpolate(IMAGES, scale_factor=8, mode="bilinear")
     expected = (vqgan := VQGAN.load(demo / "vqgan")).encode(images)
     torch.set_float32_matmul_precision("medium")

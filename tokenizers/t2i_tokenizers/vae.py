@@ -104,10 +104,12 @@ class VAEEncoder(Encoder):
         return digest, tuple(self.latent_scaling)[:3] if "latents" in self.gives else None
 
     def describe(self) -> dict[str, Any]:
-        channels = self.model.config.get("latent_channels") or self.model.config.z_dim
-        sizes = {"downsample": self.stride, "channels": channels * self.latent_scaling.fold**2}
-        sizes |= {"family": self.family} if self.family else {}
-        return {"kind": "vae", "name": self.name, "digest": self.signature[0], **sizes}
+        sizes = {
+            "downsample": self.stride,
+            "channels": self._channels * self.latent_scaling.fold**2,
+        }
+        family = {"family": self.family} if self.family else {}
+        return {"kind": "vae", "name": self.name, "digest": self.signature[0], **sizes, **family}
 
     def to(self, device: torch.device) -> None:
         self._device = device
@@ -122,13 +124,16 @@ class VAEEncoder(Encoder):
 
     def decode(self, z: torch.Tensor) -> torch.Tensor:
         """The VAE's own values, with any scaling undone, to pixels in [0, 1]."""
-        channels = self.model.config.get("latent_channels") or self.model.config.z_dim
-        if z.shape[1] != channels:
-            raise DataError(f"The VAE takes {channels} channels, which these latents lack.")
+        if z.shape[1] != self._channels:
+            raise DataError(f"The VAE takes {self._channels} channels, which these latents lack.")
         z = z.to(self.model.device, self.model.dtype)
         with computing_in(self._dtype, self.model):
             pixels = self.model.decode(z[:, :, None] if self._has_frames else z).sample
         return ((pixels[:, :, 0] if self._has_frames else pixels).float() / 2 + 0.5).clamp(0, 1)
+
+    @property
+    def _channels(self) -> int:
+        return self.model.config.get("latent_channels") or self.model.config.z_dim
 
     def _folded(self, images: torch.Tensor) -> torch.Tensor:
         """The moments, or the fixed value."""

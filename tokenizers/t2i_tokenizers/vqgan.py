@@ -26,9 +26,11 @@ class VQGAN(nn.Module):
     def __init__(self, codec: Codec) -> None:
         super().__init__()
         self.codec = codec
-        for module in self.requires_grad_(False).eval().modules():
-            if isinstance(module, nn.Conv2d):
-                module.to(memory_format=torch.channels_last)
+        self.requires_grad_(False).eval()
+        # None chooses by device. The CPU's convolutions are faster with it; CUDA's GroupNorm has
+        # no such kernel, and would copy each activation there and back.
+        self.channels_last: bool | None = None
+        self._weights_layout = torch.contiguous_format
 
     @classmethod
     def load(
@@ -108,7 +110,7 @@ class VQGAN(nn.Module):
             pixels = normalize(images)
         else:
             pixels = images.to(codebook.dtype) * 2 - 1 if unit_range else images
-        pixels = pixels.to(codebook.dtype).contiguous(memory_format=torch.channels_last)
+        pixels = pixels.to(codebook.dtype).contiguous(memory_format=self._lay_out())
         device, reduced = codebook.device.type, precision != "32"
         with true_float32(), torch.autocast(device, enabled=False):
             with torch.autocast(device, DTYPES[precision] if reduced else None, enabled=reduced):
@@ -132,9 +134,23 @@ class VQGAN(nn.Module):
                 f"Tokens run from {int(tokens.min())} to {int(tokens.max())}, but this VQGAN has "
                 f"codes 0 to {self.vocab_size - 1}. Decode with the VQGAN that made them."
             )
+        codes = codebook[tokens].permute(0, 3, 1, 2).contiguous(memory_format=self._lay_out())
         with torch.autocast(codebook.device.type, enabled=False):
-            pixels = self.codec.pixels(codebook[tokens].permute(0, 3, 1, 2))
+            pixels = self.codec.pixels(codes)
         return pixels.clamp(-1, 1).add(1).div(2).contiguous()
+
+    @torch.inference_mode(False)
+    def _lay_out(self) -> torch.memory_format:
+        """Brings the weights into the layout that is to be used, and gives it."""
+        is_on_cpu = next(self.parameters()).device.type == "cpu"
+        channels_last = is_on_cpu if self.channels_last is None else self.channels_last
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        if layout != self._weights_layout:
+            for module in self.modules():
+                if isinstance(module, nn.Conv2d):
+                    module.to(memory_format=layout)
+            self._weights_layout = layout
+        return layout
 
 
 def _is_pretrained(path: Path) -> bool:
