@@ -17,7 +17,6 @@ from datamodules.modules.base import BaseDataModule
 from datamodules.modules.progress import step_takes_iterator
 from datamodules.plan.draws import key_of
 from datamodules.sources.fields import MOMENTS, PIXELS
-from datamodules.store.reader import StoredSplit
 from t2i_tokenizers.encoder import Encoder, parts_of, run_encoder
 from t2i_tokenizers.latents import LatentScaling
 from t2i_tokenizers.pipeline import PipelineEncoder
@@ -135,15 +134,13 @@ def _refuse_other_family(part: Encoder, dataset: Dataset) -> None:
     """What a store has is not made again, so it must be what this pipeline would have made."""
     kind, option = ("vae", "images") if PIXELS.name in part.takes else ("text_encoder", "text")
     family = getattr(part, "family", None)
-    for source in (split.source for split in dataset.splits.all()):
-        if family and isinstance(source, StoredSplit):
-            stored = source.store.info.encoders.get(kind, {}).get("family", family)
-            if stored != family:
-                raise DataError(
-                    f"{source.store.root} holds {option} encoded for a {stored}, and this is a "
-                    f"{family}. Pack it again with this one, or if the two share that encoder, "
-                    f"pass {option}=False (--encode.{option} false)."
-                )
+    for split in dataset.splits.all():
+        if family and (stored := split.reader.family_of(kind)) not in (None, family):
+            raise DataError(
+                f"{split.source.name} holds {option} encoded for a {stored}, and this is a "
+                f"{family}. Pack it again with this one, or if the two share that encoder, "
+                f"pass {option}=False (--encode.{option} false)."
+            )
 
 
 def _final_key(part: Encoder) -> str:

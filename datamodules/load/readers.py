@@ -82,6 +82,10 @@ class Reader(ABC):
         """What `make_sample` would give for all these, by key, if there is a quicker way to it."""
         return None
 
+    def family_of(self, encoder: str) -> str | None:
+        """The pipeline that its "vae" or "text_encoder" arrays were made for, if that is known."""
+        return None
+
     @abstractmethod
     def empty_text(self) -> Text | None:
         """What takes the place of a dropped caption."""

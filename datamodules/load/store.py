@@ -69,6 +69,9 @@ class StoreReader(Reader):
             self._empty = store.text(store.info.empty_prompt)
         return self._empty
 
+    def family_of(self, encoder: str) -> str | None:
+        return self.source.store.info.encoders.get(encoder, {}).get("family")
+
     def conventions(self) -> dict[str, object]:
         encoders = self.source.store.info.encoders
         known = {  # a digest is of the weights as they were loaded

@@ -17,6 +17,7 @@ from datamodules.datasets.base import Dataset
 from datamodules.datasets.features import FeatureDataset
 from datamodules.datasets.images import ImageDataset, ImageOptions
 from datamodules.datasets.split import Split
+from datamodules.datasets.store import StoreDataset
 from datamodules.errors import BadRecord, DataError, require
 from datamodules.pack.encoders import Settings, describe, load_encoders, signature
 from datamodules.pack.records import RecordToPack
@@ -44,7 +45,7 @@ class DatasetItems:
 
     def __init__(self, dataset: Dataset, settings: Settings, device: torch.device) -> None:
         if not isinstance(dataset, ImageDataset | FeatureDataset):
-            kind = "list of prompts" if dataset.evaluates_on_everything else "store"
+            kind = "store" if isinstance(dataset, StoreDataset) else "list of prompts"
             raise DataError(
                 f"A {'mix' if dataset.is_mix else kind} cannot be packed. Pack the images or "
                 "features that it reads, each source into a store of its own."

@@ -17,9 +17,8 @@ def true_float32() -> Iterator[None]:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
 
-        if hasattr(
-            backends.cudnn, "conv"
-        ):  # torch 2.9 on, where the older flags' getters can raise
+        # From torch 2.9 on, where the older flags' getters can raise.
+        if hasattr(backends.cudnn, "conv"):
             cuda, cpu = (backends.cudnn.conv, backends.cuda.matmul), backends.mkldnn
             for kind in (*cuda, cpu.conv, cpu.matmul):
                 change(kind, "fp32_precision", "ieee")

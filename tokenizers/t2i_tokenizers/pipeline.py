@@ -81,9 +81,8 @@ class PipelineEncoder(Encoder):
         return [part.signature for part in self._parts]
 
     def to(self, device: torch.device | str) -> "PipelineEncoder":
-        self._device = torch.device(device)
         for part in self._parts:
-            part.to(self._device)
+            part.to(torch.device(device))
         return self
 
     def encode(self, batch: Inputs, generator: torch.Generator | None = None) -> dict[str, Any]:
