@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import datamodules as dm
 import lab
 from datamodules import DataError, EncodeCallback, ImageTextDataModule
-from helpers import Recorder, config, epoch, fit, make_images, records, run, trainer
+from helpers import Recorder, config, epoch, fit, make_images, records, run, trainer, write_jsonl
 from t2i_tokenizers import Encoder, PipelineEncoder
 from tiny_pipelines import FAMILIES, build
 
@@ -438,3 +438,37 @@ def test_a_loaded_fp16_pipelines_vae_is_upcast_in_a_copy():
     pipeline = build("StableDiffusionXL").to(torch.float16)
     assert PipelineEncoder(pipeline).parts[0].model.dtype == torch.float32
     assert pipeline.vae.dtype == torch.float16
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_keep_dtype_with_prompts_of_unequal_length(saved, t2i, precision):
+    captions = [["a", "a longer one", "the longest of them all"][n % 3] for n in range(8)]
+    make_images(Path("set"), 8)
+    rows = [{"image": f"{n}.png", "text": text} for n, text in enumerate(captions)]
+    source = config(train=write_jsonl(Path("set/own.jsonl"), rows), **DATA)
+    flags = ("--pipeline", saved("QwenImage")[1], "--dtype", "bfloat16")
+    assert t2i("pack", "--data", source, "--out", "store", *flags)[0] == 0
+    data = (dm.PackedDataModule("store", keep_dtype=keep, **TRAINING) for keep in (True, False))
+    for kept, widened in zip(*map(epoch, data), strict=True):
+        assert kept["text_embeds"].dtype == torch.bfloat16 and not kept["text_mask"].all()
+        assert torch.equal(kept["text_embeds"].float(), widened["text_embeds"])
+    flags = ("--data.keep_dtype=true", "--data.batch_size=4", "--trainer.max_steps=1")
+    status, output = t2i("train", "--data", "store", *flags, "--trainer.precision", precision)
+    assert status == 0, output
+
+
+class Brightness(Encoder):
+    takes, gives, signature = ("images",), ("brightness",), "1"
+
+    def encode(self, batch):
+        return {"brightness": batch["images"].mean((1, 2, 3))}
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_one_number_for_each_image_in_bfloat16(manifest, t2i, keep):
+    flags = ("--encoder", "test_encoders.Brightness", "--dtype", "bfloat16")
+    assert t2i("pack", "--data", config(train=manifest, **DATA), "--out", "store", *flags)[0] == 0
+    stored = records(dm.PackedDataModule("store", keep_dtype=keep))
+    for index, row in records(ImageTextDataModule(manifest, **DATA)).items():
+        expected = float(row["images"].float().mean() / 127.5 - 1)
+        assert float(stored[index]["brightness"]) == pytest.approx(expected, abs=1e-3)

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from datamodules import DataError, ImageTextDataModule, PackedDataModule
 from datamodules.plan.buckets import Buckets
 from datamodules.plan.dealing import BucketedRecords
-from datamodules.sources import indexed
+from datamodules.sources import indexed, sizes
 from datamodules.sources.images import ImageSource
 from helpers import BUCKETS, RANDOM, config, epoch, indices_of, make_images, signature, solid
 from test_remote import everything, make_shards
@@ -161,3 +161,17 @@ def test_more_records_than_ids_is_refused(manifest):
         ImageTextDataModule(Endless()).setup("fit")
     with patch("datamodules.io.limits.MOST_RECORDS", 99), pytest.raises(DataError, match="100 rec"):
         ImageTextDataModule([manifest, manifest]).setup("fit")
+
+
+def test_many_rows_of_few_files_read_and_watch_each_file():
+    for n in range(3):
+        solid("red", (40, 40)).save(f"{n}.png")
+    pd.DataFrame({"image": [f"{n % 3}.png" for n in range(ROWS)], "text": ""}).to_parquet(
+        "set.parquet"
+    )
+    with patch.object(sizes, "size_if_readable", wraps=sizes.size_if_readable) as read:
+        assert len(opened(filters=[["height", ">", 20]]).first_split.records) == ROWS
+    assert read.call_count == 3
+    solid("red", (10, 10)).save("1.png")
+    kept = opened(filters=[["height", ">", 20]]).first_split.records.indices
+    assert kept.tolist() == [n for n in range(ROWS) if n % 3 != 1]

@@ -155,8 +155,8 @@ def fingerprint(path):
 
 
 def test_an_outage_during_the_size_scan_moves_no_image(tmp_path, monkeypatch):
-    expected = fingerprint(without_sizes(tmp_path / "sound", 2000))
-    path, real_open, calls = without_sizes(tmp_path / "set", 2000), open, []
+    expected = fingerprint(without_sizes(tmp_path / "sound", 2000, files=2000))
+    path, real_open, calls = without_sizes(tmp_path / "set", 2000, files=2000), open, []
 
     def opening(name, *args, **options):
         calls.append(name)
@@ -171,7 +171,9 @@ def test_an_outage_during_the_size_scan_moves_no_image(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("count", [100, 50_050])
-def test_failed_sizes_are_reported_and_read_again(tmp_path, caplog, count):
+def test_failed_sizes_are_reported_and_read_again(tmp_path, caplog, monkeypatch, count):
+    if count > 100:  # so many that only their folder is watched
+        monkeypatch.setattr("datamodules.sources.sizes._WATCH_EACH_FILE_UP_TO", 49)
     expected = fingerprint(without_sizes(tmp_path / "sound", count))
     path = without_sizes(tmp_path / "set", count)
     content = (image := path.parent / "images/1.png").read_bytes()

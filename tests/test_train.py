@@ -194,3 +194,9 @@ def test_train_py_runs_under_ddp_with_the_overlay():
     assert "Warning" not in output
     assert ".py:" not in output
     assert len(logged("vq_ar", "val/loss")) == 2
+
+
+@pytest.mark.parametrize("path", ["phtos", "my-set.jsonl", "./stoer"])
+def test_a_mistyped_path_is_called_that(t2i, path):
+    status, output = t2i("train", "--data", path, "--data.keep_dtype", "true")
+    assert status == 1 and "no such file or folder" in output

@@ -23,7 +23,7 @@ from datamodules.io.urls import is_url
 from datamodules.modules.base import BaseDataModule
 from datamodules.plan.buckets import Buckets, BucketSpec
 from datamodules.sources.index import NoRecords
-from datamodules.sources.patterns import has_pattern
+from datamodules.sources.patterns import expand, has_pattern
 from datamodules.sources.records import NoPairs
 from datamodules.sources.splits import NoTrainingSplit
 from datamodules.store.info import is_store
@@ -123,8 +123,9 @@ def section_for(
     if not has_pattern(path.partition("?")[0]) or not is_url(path):
         own = [pair for pair in _pairs(overrides) if re.match(_OF_STORAGE, pair[0])]
         module = _build(_section("ImageTextDataModule"), list(chain.from_iterable(own)))
-        if kind := _kind_of_root(module.open_dataset().path(path)):
+        if kind := _kind_of_root(root := module.open_dataset().path(path)):
             return _section(kind, root=path)
+        expand(path, root.storage)  # a wrong path comes before the options that it makes wrong
     try:
         return _images_or_pairs("train", path, overrides)
     except NoTrainingSplit as error:

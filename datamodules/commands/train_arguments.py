@@ -11,6 +11,9 @@ from datamodules.commands.options import split_overrides
 from datamodules.errors import DataError
 from datamodules.io.configs import find_config, read_config
 
+_PATTERN = re.compile(r"[^{]*[/*].*|[^:]*\{\w+(\.\.|,)[^:]*")  # or any path with a slash
+_NO_CLASS = re.compile(r"(?!null$)[a-z0-9_-]+|[\w.-]+\.(jsonl?|[ct]sv|txt|parquet|arrow|tar)")
+
 
 def expand(args: list[str]) -> list[str]:
     """The arguments with configs found, after the demo's model and data if they name none."""
@@ -42,7 +45,7 @@ def _data_argument(value: str, overrides: list[str]) -> tuple[str, bool]:
     """What to give the parser for a config, the data itself or a class; and if that is a source."""
     if path := find_config(value):
         return str(path), "class_path" in read_config(path)
-    if os.path.exists(value) or re.fullmatch(r"[^{]*[/*].*|[^:]*\{\w+(\.\.|,)[^:]*", value):
+    if os.path.exists(value) or _PATTERN.fullmatch(value) or _NO_CLASS.fullmatch(value):
         return json.dumps(section_for(value, overrides)), True
     return value, False
 

@@ -291,9 +291,8 @@ class Dataset(ABC):
     ) -> Splits:
         """One source's splits, after `exclude` and `val_fraction`."""
         splits = select(train, val, test, self._excluded, self.options.val_fraction)
-        return Splits(
-            *({0: own.only(shared(own.records.indices))} if own else {} for own in splits)
-        )
+        final = (own and own.only(shared(own.records.indices)) for own in splits)
+        return Splits(*({0: split} if split else {} for split in final))
 
 
 def embeddings_of(texts: Sequence[Text], length: int | None = None) -> torch.Tensor | None:

@@ -133,8 +133,8 @@ def copy_rows(out: np.ndarray, rows: Sequence[Any], is_ragged: bool = False) -> 
     if is_ragged:
         for place, row in zip(out, rows, strict=True):
             copy_rows(place[None, : len(row)], [row])
-            place[len(row) :] = 0
-    elif isinstance(rows[0], np.ndarray) and _suits_torch(rows, out):
+            place[len(row) :] = np.zeros((), out.dtype)
+    elif isinstance(rows[0], np.ndarray | np.void) and _suits_torch(rows, out):
         torch.stack(list(map(as_tensor, rows)), out=as_tensor(out))
     elif out.ndim > 1 and out.flags.c_contiguous:
         np.concatenate(rows, out=out.reshape(-1, *out.shape[2:]))
@@ -143,7 +143,7 @@ def copy_rows(out: np.ndarray, rows: Sequence[Any], is_ragged: bool = False) -> 
             out[number] = row
 
 
-def _suits_torch(rows: Sequence[np.ndarray], out: np.ndarray) -> bool:
+def _suits_torch(rows: Sequence[Any], out: np.ndarray) -> bool:
     """It copies all rows without the GIL, which numpy takes back after each, and knows bfloat16."""
     own = rows[0].dtype
     is_large = len(rows) > 1 and rows[0].nbytes >= 4096

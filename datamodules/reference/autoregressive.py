@@ -63,9 +63,8 @@ class TokenTransformer(ReferenceModel):
 
     def sample(self, batch: dict[str, Any]) -> Tensor:
         for_prompts_alone = batch["indices"].new_zeros(len(batch["indices"]), 8, 8)
-        grid = batch.get("image_tokens", for_prompts_alone)[
-            :, :16, :16
-        ]  # there is no cache, so the cost is cubic
+        # There is no cache, so the cost is cubic.
+        grid = batch.get("image_tokens", for_prompts_alone)[:, :16, :16]
         tokens = grid.flatten(1)[:, :0]
         for _ in range(grid[0].numel()):
             logits = self(tokens, grid.shape[2], batch)[:, -1].float()

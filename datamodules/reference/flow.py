@@ -47,6 +47,7 @@ class FlowMatching(ReferenceModel):
         if like is None:  # prompts alone
             shape = (len(batch["indices"]), self.hparams["channels"], 32, 32)
             like = self.denoiser.head.weight.new_empty(shape)
+        like = like.to(self.denoiser.head.weight.dtype)
         x, _ = draw_noise(like, torch.Generator().manual_seed(int(batch["indices"][0])))
         for step in range(steps):
             x = x + self.denoiser(x, x.new_full((len(x),), step / steps), batch) / steps
@@ -59,7 +60,7 @@ class FlowMatching(ReferenceModel):
                 f"The data has {data.shape[1]} channels, and the model "
                 f"{self.hparams['channels']}. Set --model.channels {data.shape[1]}."
             )
-        return data
+        return data.to(self.denoiser.head.weight.dtype)  # keep_dtype may give another
 
 
 def _encoded_channels(trainer: Trainer) -> int | None:

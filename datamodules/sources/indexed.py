@@ -166,15 +166,17 @@ class IndexedFile:
                 names = self.file_names(slot).to_pylist()
                 yield from (posixpath.normpath(name) if "./" in name else name for name in names)
 
-    def image_folders(self) -> list[str]:
-        """Those that hold the records' first images, as the index has them."""
+    def image_places(self, most_files: int = 0) -> list[str]:
+        """The files of the records' first images; or if there are more than that, their folders."""
 
         def find() -> np.ndarray:
             paths = self.table["path0"].filter(pc.less(self.table["offset0"], 0))
-            return np.array(folders_of(paths).unique().to_pylist(), str)
+            samples = (paths[: 2 * most_files + 1], paths)  # the first settles it for a large set
+            is_many = any(pc.count_distinct(own).as_py() > most_files for own in samples)
+            return np.array((folders_of(paths) if is_many else paths).unique().to_pylist(), str)
 
         state = self.state if len(self) >= MANY_RECORDS else None
-        return kept("image folders", state, None, find).tolist()
+        return kept("image places", state, most_files, find).tolist()
 
     def fetch(self, ref: ImageRef, witnesses: Witnesses) -> Picture:
         """Raises BadRecord, or Outdated if this index should be `renewed`."""

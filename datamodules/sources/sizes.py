@@ -16,6 +16,7 @@ from datamodules.io.witnesses import Witnesses
 from datamodules.sources.headers import size_if_readable
 from datamodules.sources.indexed import IndexedFile, folders_of
 from datamodules.sources.records import UNKNOWN
+from datamodules.sources.table import number_values
 
 MISSING = -1  # as a size
 _WATCH_EACH_FILE_UP_TO = 50_000
@@ -50,18 +51,14 @@ class _Scanner:
 
     def watched(self) -> list[DataPath]:
         """What to look at to notice a changed image: every file, or in a large set, folder."""
-        indexed, is_loose = self.indexed, pc.less(self.indexed.table["offset0"], 0)
-        if pc.sum(is_loose).as_py() <= _WATCH_EACH_FILE_UP_TO:
-            paths = indexed.table["path0"].filter(is_loose).to_pylist()
-        else:  # a remote folder has no version
-            paths = [] if indexed.is_remote else indexed.image_folders()
-        return [indexed.root / path for path in paths]
+        names = self.indexed.image_places(_WATCH_EACH_FILE_UP_TO)
+        if self.indexed.is_remote:  # a remote folder has no version
+            names = [name for name in names if name and not name.endswith("/")]
+        return [self.indexed.root / name for name in names]
 
     def in_present_folders(self, rows: np.ndarray) -> np.ndarray:
         """Of a data set that is downloaded in part, millions of files may be in absent ones."""
-        is_wanted, root = np.zeros(len(self.indexed), bool), self.indexed.root
-        is_wanted[rows] = True
-        folders = folders_of(self.indexed.table["path0"].filter(is_wanted))
+        folders, root = folders_of(self._paths(rows)), self.indexed.root
         present = [name for name in folders.unique().to_pylist() if (root / name).may_be_folder()]
         return rows[pc.is_in(folders, pa.array(present, pa.string())).to_numpy()]
 
@@ -69,7 +66,11 @@ class _Scanner:
         def scan_piece(piece: np.ndarray) -> np.ndarray:
             return np.array(list(map(self._size, piece.tolist())), np.int32)
 
-        found = []
+        # A file that is in several rows, as with a row for each caption, is read once.
+        _, firsts, files = np.unique(
+            number_values(self._paths(rows)), return_index=True, return_inverse=True
+        )
+        rows, found = rows[firsts], []
         progress = tqdm(desc="Reading image sizes", total=len(rows), unit="image", delay=1)
         threads, at_once = (REQUESTS_AT_ONCE, 1) if self.indexed.is_remote else (8, 256)
         pieces = (rows[start : start + at_once] for start in range(0, len(rows), at_once))
@@ -77,7 +78,13 @@ class _Scanner:
             for piece in map_in_threads(scan_piece, pieces, threads, waits=True):
                 found.append(piece)
                 progress.update(len(piece))
-        return np.concatenate(found)
+        return np.concatenate(found)[files]
+
+    def _paths(self, rows: np.ndarray) -> pa.ChunkedArray:
+        """Of ascending rows. `take` would copy the whole column first."""
+        is_wanted = np.zeros(len(self.indexed), bool)
+        is_wanted[rows] = True
+        return self.indexed.table["path0"].filter(is_wanted)
 
     def _size(self, row: int) -> tuple[int, int]:
         path, limits = self.indexed.root / self.indexed.ref(row, 0).path, self.indexed.limits

@@ -83,10 +83,9 @@ class Store:
         return {name: [arrays[name][row] for arrays, row in found] for name in found[0][0]}
 
     def texts(self, prompts: np.ndarray) -> tuple[list[str | None], dict[str, list[np.ndarray]]]:
-        words = self._prompts.columns["prompt"]
-        return [words[own].as_py() for own in prompts.tolist()], self.items(
-            self._text_places[prompts]
-        )
+        column = self._prompts.columns["prompt"]
+        words = [column[own].as_py() for own in prompts.tolist()]
+        return words, self.items(self._text_places[prompts])
 
     def text(self, prompt: int) -> Text:
         """By its row in the store's prompts."""

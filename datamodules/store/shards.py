@@ -78,7 +78,7 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
 def as_tensor(array: np.ndarray) -> torch.Tensor:
     """The same memory. If that is read-only, so is the tensor, though torch cannot tell."""
     if array.dtype.kind == BFLOAT16.kind:
-        return as_tensor(array.view(np.int16)).view(torch.bfloat16)
+        return as_tensor(np.asarray(array).view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array if array.flags.writeable else _unguarded(array))
 
 
