@@ -11,6 +11,7 @@ from typing import IO, Any, TypeVar
 import pyarrow as pa
 
 from datamodules.io.failures import Outage, UnusableFile, failure, patiently
+from datamodules.io.seekable import SeekableFile
 from datamodules.io.versions import Status, TooLarge, Version
 
 T = TypeVar("T")
@@ -90,23 +91,14 @@ def _without_waiting(path: str, flags: int) -> int:
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
 
-class _PatientFile(io.RawIOBase):
+class _PatientFile(SeekableFile):
     """After a failure it opens the file again, and goes on where it was."""
 
     def __init__(self, path: LocalFile) -> None:
-        self._path, self._position = path, 0
+        self._path = path
         self._file: io.BufferedReader | None = None
-        self._file, self._size = path.attempt("read", lambda: _open(path.path))
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
+        self._file, size = path.attempt("read", lambda: _open(path.path))
+        super().__init__(size)
 
     def readinto(self, buffer: Any) -> int:
         count = patiently(lambda: self._read_into(buffer), self._path.retry_seconds)

@@ -20,6 +20,7 @@ from datamodules.io.clients.other import FsspecClient
 from datamodules.io.clients.s3 import S3Client
 from datamodules.io.failures import Changed, MissingFile, Outage, StorageError, UnusableFile
 from datamodules.io.local import LocalFile
+from datamodules.io.seekable import SeekableFile
 from datamodules.io.urls import HIDDEN, Url, secrets_in
 from datamodules.io.versions import REMOTE_FOLDER, Status, TooLarge, Version
 
@@ -205,26 +206,17 @@ def _by_folder(top: str, entries: Entries) -> dict[str, Entries]:
     return listings
 
 
-class _Blocks(io.RawIOBase):
+class _Blocks(SeekableFile):
     """Reads ever larger blocks, so that a header costs few bytes, and a whole file few requests."""
 
     def __init__(self, file: RemoteFile) -> None:
-        self._file, self._position, self._length = file, 0, _FIRST_BLOCK
+        self._file, self._length = file, _FIRST_BLOCK
         first, self._version = file.get(0, _FIRST_BLOCK)
-        self._size = self._version.size if len(first) == _FIRST_BLOCK else len(first)
-        if self._size < 0:  # the server makes it up as it goes
-            self._size = len(first := file.get(0, -1).content)
+        size = self._version.size if len(first) == _FIRST_BLOCK else len(first)
+        if size < 0:  # the server makes it up as it goes
+            size = len(first := file.get(0, -1).content)
+        super().__init__(size)
         self._blocks = [(0, first)]  # the last two, since readers step back a little
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
 
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size:

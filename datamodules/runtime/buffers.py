@@ -30,7 +30,7 @@ PREFETCH = 2  # batches that each worker is ahead
 _INLINE_BYTES = 1 << 16  # below this, a copy through the pipe is cheaper still
 _RECYCLED_BYTES = 1 << 20
 _Place = tuple[int, int, int]  # the worker, the set, and the buffer in it
-_ORIGINALS: weakref.WeakValueDictionary[str, "SharedBuffers"] = weakref.WeakValueDictionary()
+_IN_MAIN_PROCESS: weakref.WeakValueDictionary[str, "SharedBuffers"] = weakref.WeakValueDictionary()
 
 
 def map_leaves(kind: type | tuple[type, ...], function: Callable[[Any], object], tree: Any) -> Any:
@@ -83,7 +83,7 @@ class SharedBuffers:
         self._name, self._batches, self._taken = uuid.uuid4().hex, 0, 0
         self._buffers: dict[_Place, torch.Tensor] = {}
         self._unsent: set[_Place] = set()
-        _ORIGINALS[self._name] = self
+        _IN_MAIN_PROCESS[self._name] = self
 
     def begin_batch(self) -> None:
         """The oldest set is free again."""
@@ -110,8 +110,9 @@ class SharedBuffers:
                 return as_array(tensor)
             buffer = self._buffers[place] if place in self._unsent else None
             self._unsent.discard(place)
-            return _Call(
-                _lent, (self._name, place, buffer, tensor.dtype, tensor.shape, tensor.stride())
+            return _CalledOnArrival(
+                _tensor_in_buffer,
+                (self._name, place, buffer, tensor.dtype, tensor.shape, tensor.stride()),
             )
 
         return map_leaves(torch.Tensor, packed, result)
@@ -127,7 +128,7 @@ class SharedBuffers:
 
 
 @dataclass
-class _Call:
+class _CalledOnArrival:
     """It comes out of the pipe as its result."""
 
     function: Callable[..., object]
@@ -137,7 +138,7 @@ class _Call:
         return self.function, self.arguments
 
 
-def _lent(
+def _tensor_in_buffer(
     name: str,
     place: _Place,
     buffer: torch.Tensor | None,
@@ -146,7 +147,7 @@ def _lent(
     stride: tuple[int, ...],
 ) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
-    return _ORIGINALS[name].mapped(place, buffer)[:size].view(dtype).as_strided(shape, stride)
+    return _IN_MAIN_PROCESS[name].mapped(place, buffer)[:size].view(dtype).as_strided(shape, stride)
 
 
 class Receiver:

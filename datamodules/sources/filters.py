@@ -57,10 +57,10 @@ def parse_filters(given: Any) -> Filters:
     return [list(map(_condition, conditions)) for conditions in alternatives]
 
 
-def passing(filters: Filters, meeting: Callable[[Condition], np.ndarray]) -> np.ndarray:
+def passing(filters: Filters, records_that_meet: Callable[[Condition], np.ndarray]) -> np.ndarray:
     def holds(condition: Condition) -> np.ndarray:
         try:
-            return meeting(condition)
+            return records_that_meet(condition)
         except (pa.ArrowException, OverflowError) as error:
             raise DataError(f"The filter {condition} cannot be applied: {gist(error)}.") from error
 

@@ -130,9 +130,9 @@ class ImageSource(TableSource):
             return np.zeros(len(self), bool)
         return self._measured[1]
 
-    def _meeting(self, condition: Condition) -> np.ndarray:
+    def _records_that_meet(self, condition: Condition) -> np.ndarray:
         if condition.column not in SIDES:
-            return super()._meeting(condition)
+            return super()._records_that_meet(condition)
         sides = np.ascontiguousarray(self.sizes()[:, SIDES.index(condition.column)])
         return condition.holds(pa.chunked_array([sides])) & (sides > 0)
 

@@ -166,7 +166,7 @@ class IndexedFile:
                 names = self.file_names(slot).to_pylist()
                 yield from (posixpath.normpath(name) if "./" in name else name for name in names)
 
-    def image_places(self, most_files: int = 0) -> list[str]:
+    def files_or_folders(self, most_files: int = 0) -> list[str]:
         """The files of the records' first images; or if there are more than that, their folders."""
 
         def find() -> np.ndarray:
@@ -176,7 +176,7 @@ class IndexedFile:
             return np.array((folders_of(paths) if is_many else paths).unique().to_pylist(), str)
 
         state = self.state if len(self) >= MANY_RECORDS else None
-        return kept("image places", state, most_files, find).tolist()
+        return kept("files or folders", state, most_files, find).tolist()
 
     def fetch(self, ref: ImageRef, witnesses: Witnesses) -> Picture:
         """Raises BadRecord, or Outdated if this index should be `renewed`."""
@@ -198,16 +198,17 @@ class IndexedFile:
 
     def find_root(self, base: DataPath) -> None:
         """Chooses, among the layout's usual folders under `base`, the one that holds the images."""
-        if self.info.is_read_in_place and not self.info.extra_images:
-            self.root, self.is_remote = base, is_url(self.name)
+        is_shard = self.info.is_read_in_place
+        if is_shard:
+            self.is_remote = is_url(self.name)
+        if is_shard and not self.info.extra_images:  # there is nothing to look for
+            self.root = base
             return
         rows = np.unique(np.linspace(0, len(self) - 1, 1000).astype(int)).tolist()
         first, roots = self.ref(0, 0), [(base / own).normalized() for own in self.info.folders]
-        paths = self.table["path0"]  # whose `take` would copy all of it
-        has_urls = any(is_url(paths[row].as_py()) for row in rows)
-        if self.info.is_read_in_place:
-            self.is_remote = is_url(self.name)
-        else:
+        if not is_shard:
+            paths = self.table["path0"]  # whose `take` would copy all of it
+            has_urls = any(is_url(paths[row].as_py()) for row in rows)
             self.is_remote = has_urls or (bool(base.url) and first.offset < 0)
         # Where each look is a request, one image is sought in all folders before any more are.
         for sample in [rows[:1], rows[::10], rows] if self.is_remote else [rows]:

@@ -52,7 +52,7 @@ class JDBSource(FeatureSource):
         self.digest, self.state = self._manifest.digest, self._manifest.state
 
         paths = indexed.table["path0"]
-        watched = [self._folder, *(self._folder / own for own in indexed.image_places())]
+        watched = [self._folder, *(self._folder / own for own in indexed.files_or_folders())]
         # A remote folder has no version, but its listing is cheap.
         state = "\n".join(self._folder.walk()) if root.url else state_of(watched)
         entry = cached_index(

@@ -51,7 +51,7 @@ class _Scanner:
 
     def watched(self) -> list[DataPath]:
         """What to look at to notice a changed image: every file, or in a large set, folder."""
-        names = self.indexed.image_places(_WATCH_EACH_FILE_UP_TO)
+        names = self.indexed.files_or_folders(_WATCH_EACH_FILE_UP_TO)
         if self.indexed.is_remote:  # a remote folder has no version
             names = [name for name in names if name and not name.endswith("/")]
         return [self.indexed.root / name for name in names]

@@ -92,7 +92,7 @@ class TableSource:
 
     def apply(self, filters: Filters) -> None:
         if filters:
-            self._filtered = shared(self.usable() & ~passing(filters, self._meeting))
+            self._filtered = shared(self.usable() & ~passing(filters, self._records_that_meet))
             if not self.usable().any():
                 raise DataError(f"filters leave nothing of {self.name}. Loosen them.")
 
@@ -100,7 +100,9 @@ class TableSource:
         """These records must have a value in each."""
         self.fields = replace(self.fields, columns=tuple(fields))
         for field in fields:
-            is_null = self._tested("nulls", field, None, lambda cells: cells.is_null().to_numpy())
+            is_null = self._test_cells(
+                "nulls", field, None, lambda cells: cells.is_null().to_numpy()
+            )
             if is_null.any():
                 lacking = indices[is_null[indices]]
                 if len(lacking):
@@ -115,7 +117,7 @@ class TableSource:
         examples = (self.describe(index).rpartition("/")[2] for index in records[:EXAMPLES])
         account.leave_out(reason, *examples, count=len(records))
 
-    def _tested(
+    def _test_cells(
         self,
         purpose: str,
         field: ColumnField,
@@ -133,7 +135,7 @@ class TableSource:
             purpose, self.state, options, lambda: np.concatenate(list(map(of_file, self.indexes)))
         )
 
-    def _meeting(self, condition: Condition) -> np.ndarray:
+    def _records_that_meet(self, condition: Condition) -> np.ndarray:
         def as_numbers(cells: pa.ChunkedArray) -> np.ndarray:
             return condition.holds(pc.utf8_trim_whitespace(cells).cast(pa.float64()))
 
@@ -146,7 +148,7 @@ class TableSource:
             raise DataError(f"The filter {condition} is on lists. Filter on single values.")
         if field.kind == "text" and asked == "float":  # numbers that were saved in quotes
             try:
-                return self._tested("filter", replace(field, kind=asked), condition, as_numbers)
+                return self._test_cells("filter", replace(field, kind=asked), condition, as_numbers)
             except pa.ArrowInvalid as error:
                 raise DataError(
                     f'{self.name}: the filter {condition} needs numbers in "{field.column}" '
@@ -158,7 +160,7 @@ class TableSource:
                 f'{self.name}: "{field.column}" holds {holds}, which the filter {condition} cannot '
                 "be compared with. Give it a value of that type."
             )
-        return self._tested("filter", field, condition, as_typed)
+        return self._test_cells("filter", field, condition, as_typed)
 
     def _locate(self, index: int) -> tuple[IndexedFile, int]:
         at = bisect_right(self._starts, index) - 1
