@@ -300,6 +300,48 @@ def test_held_out_rows_and_files_are_read_when_asked_for(caplog):
     assert "takes in test.parquet" in caplog.text
 
 
+# The first says nothing, as where people mark only what they hold out.
+MARKS = {"a": {}, "b": {"Split": "test"}, "c": {"Split": "train"}, "d": {"Split": "valid"}}
+IMAGES = {f"{name}.png": RED for name in MARKS}
+MARKED_ROWS = [{"file_name": f"{name}.png", "text": name} | own for name, own in MARKS.items()]
+NOTES = {f"{name}.json": json.dumps(own) for name, own in MARKS.items()}
+TEXTS = {f"{name}.txt": name for name in MARKS}
+MARKED = {
+    "JSON Lines": IMAGES | {"m.jsonl": MARKED_ROWS},
+    "a JSON array": IMAGES | {"m.json": MARKED_ROWS},
+    "CSV": IMAGES
+    | {"m.csv": "file_name,text,Split\na.png,a,\nb.png,b,test\nc.png,c,train\nd.png,d,valid\n"},
+    "Parquet": IMAGES | {"m.parquet": [{"Split": None} | row for row in MARKED_ROWS]},
+    "keyed": IMAGES | {"m.json": {name: {"caption": name} | own for name, own in MARKS.items()}},
+    "JSON beside images": IMAGES | {f"{row['text']}.json": row for row in MARKED_ROWS},
+    "JSON beside caption files": IMAGES | TEXTS | NOTES,
+    "a shard": {"0.tar": IMAGES | TEXTS | NOTES},
+    "classes": {f"{name[0]}/{name}": own for name, own in (IMAGES | NOTES).items()},
+}
+
+
+@pytest.mark.parametrize("case", MARKED)
+def test_a_records_own_split_counts_in_every_layout(case, caplog):
+    root, options = tree(MARKED[case]), {"layout": "classes"} if case == "classes" else {}
+    with caplog.at_level(logging.INFO, "datamodules"):
+        assert prompts(root, **options) == ["a", "c"]
+    assert "1 of the test split" in caplog.text
+    assert prompts(val=root, **options) == ["d"]
+    assert prompts(test=root, **options) == ["b"]
+    assert prompts(root, filters=[["split", "in", ["test", "train"]]], **options) == ["b", "c"]
+
+
+def test_to_have_the_split_in_the_batch_is_not_to_ask_for_held_out_rows():
+    found = loaded(tree(READ["a split column"][0]), extra_columns=["Split"])
+    assert [row["Split"] for row in found] == ["train", "restval"]
+
+
+@pytest.mark.parametrize("notes", ["{broken", '{"x": "' + "y" * 2**20 + '"}'], ids=len)
+def test_json_that_no_caption_comes_from_need_not_be_sound(notes):
+    files = {"a.png": RED, "a.txt": "a", "a.json": notes}
+    assert prompts(tree(files)) == prompts(tree({"0.tar": files}, "shards")) == ["a"]
+
+
 CLASSES = dict.fromkeys(["cat/a.png", "dog/b.png"])
 # The files, what is named, and the prompts that each piece of advice leads to.
 ADVICE = {

@@ -100,6 +100,7 @@ class TableDataset(PromptDataset):
             limits=Limits.parse(options.limits),
             wanted=Wanted(tuple(sorted(wanted))),
             storage=self._storage,
+            filtered=frozenset(filtered),
         )
 
     def _with_columns(self, splits: Splits) -> Splits:

@@ -25,6 +25,7 @@ from datamodules.sources.index import NoRecords
 from datamodules.sources.indexed import IndexedFile
 from datamodules.sources.indexing import FileToIndex, index_file, index_folder
 from datamodules.sources.layouts import dataset, keyed
+from datamodules.sources.layouts.columns import split_column
 from datamodules.sources.patterns import expand
 from datamodules.sources.records import Folder, ReadOptions
 from datamodules.sources.row_splits import leave_out_by_column, leave_out_by_paths
@@ -84,7 +85,8 @@ class _Discovery:
                 self.account.leave_out("files with no records", error.name, remedy="Check those.")
         if not indexed:
             raise empty
-        leave_out_by_column([own for own, _ in indexed], self.options.split, self.account)
+        if split_column(tuple(self.options.filtered)) is None:  # or the user's filter decides
+            leave_out_by_column([own for own, _ in indexed], self.options.split, self.account)
         for found in {id(found): found for _, found in items if found}.values():
             self.account.add(found.account)
             if found.rest:

@@ -29,6 +29,7 @@ def write_index(records: IndexRows, context: ReadContext, sink: IO[bytes], *, is
         digest.update(batch, len(context.info.images))
         writer.write_batch(batch)
         context.info.records += len(batch)
+        context.info.has_splits |= batch["split"].null_count < len(batch)
     if writer is None:
         raise NoRecords(context.name, context.info.account)
     writer.close()

@@ -1,7 +1,7 @@
 """What a layout's reader is given, and the records that it gives back."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -43,6 +43,7 @@ class IndexRow(NamedTuple):
     extra_images: tuple[ImageRef, ...] = ()  # in the order of `IndexInfo.extra_images`
     cells: tuple[str | None, ...] = ()  # of the wanted columns
     weights: list[float] | None = None  # of the captions
+    split: str | None = None  # as its own field of that name says
 
 
 class Folder(NamedTuple):
@@ -70,7 +71,9 @@ class ReadOptions:
     layout: str | None = None
     caption_lines: str = "whole"
     undecodable: tuple[str, ...] = field(default_factory=undecodable_suffixes)
-    storage: Storage = field(default=Storage(), repr=False)  # the cache knows the rest by repr()
+    # The cache knows the options by repr(), and these two don't change an index.
+    storage: Storage = field(default=Storage(), repr=False)
+    filtered: frozenset[str] = field(default=frozenset(), repr=False)  # the columns of `filters`
 
 
 @dataclass
@@ -90,7 +93,7 @@ class IndexInfo:
     rankings: list[int] = field(default_factory=list)  # hashes of those with a row for each image
     may_vary: bool = False  # it is an object, whose code may give other captions each time
     is_read_in_place: bool = False  # offsets are into the file itself, not into the cache's copy
-    split_column: str = ""  # that says which split each row is of
+    has_splits: bool = False  # some records say which split they are of
     account: Account = field(default_factory=Account)
 
 
@@ -122,12 +125,6 @@ class ReadContext:
         example = f"{self.info.unit or 'record'} {number} of {self.name.rpartition('/')[2]}"
         self.info.account.leave_out(reason, example)
 
-    def keep_split_column(self, column: str) -> None:
-        """It goes into the index like a column that the user wants. Call it before any record."""
-        wanted, self.info.split_column = self.options.wanted, column
-        wanted = replace(wanted, columns=(*wanted.columns, column))
-        self.options = replace(self.options, wanted=wanted)
-
     def declare_images(self, number: int, *names: str) -> None:
         """Says which images a record has. All must have the same."""
         if self._declared is None:
@@ -152,7 +149,7 @@ class ReadContext:
 
 def schema(images: int, wanted: Wanted) -> pa.Schema:
     """The index's columns, for records of so many images."""
-    fields = [("number", pa.int64()), ("captions", pa.list_(pa.string()))]
+    fields = [("number", pa.int64()), ("captions", pa.list_(pa.string())), ("split", pa.string())]
     fields += [(name, pa.int32()) for name in ("height", "width", "label")]
     for n in range(images):
         fields += [
@@ -165,12 +162,13 @@ def schema(images: int, wanted: Wanted) -> pa.Schema:
 
 
 def to_columns(records: list[IndexRow], wanted: Wanted) -> pa.RecordBatch:
-    numbers, images, captions, sizes, labels, extras, cells, weights = zip(*records, strict=True)
+    by_field = zip(*records, strict=True)
+    numbers, images, captions, sizes, labels, extras, cells, weights, splits = by_field
     sizes = tuple(
         size if all(size) or not own else own[0].size
         for size, own in zip(sizes, images, strict=True)
     )
-    columns: list[Any] = [numbers, captions, *zip(*sizes, strict=True), labels]
+    columns: list[Any] = [numbers, captions, splits, *zip(*sizes, strict=True), labels]
     slots = [*zip(*images, strict=True), *zip(*extras, strict=True)]
     for refs in slots:
         columns += list(zip(*refs, strict=True))[:3]

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 from datamodules.io.arrays import shared
 from datamodules.sources.account import EXAMPLES, Account
 from datamodules.sources.indexed import IndexedFile
-from datamodules.sources.records import CELLS
 from datamodules.sources.splits import (
     TRAIN,
     UNMARKED,
@@ -24,7 +23,7 @@ from datamodules.sources.splits import (
 
 def leave_out_by_column(indexes: list[IndexedFile], wanted: str, account: Account) -> None:
     """Over all files together, since one may hold a single split."""
-    marks = [(own, _marks_in_column(own)) for own in indexes if own.info.split_column]
+    marks = [(own, _marks_in_column(own)) for own in indexes if own.info.has_splits]
     found = {mark for _, own in marks for mark in own.dictionary.to_pylist()}
     if len(found) > 1:
         chosen = chosen_splits({mark: mark for mark in found}, wanted, indexes[0].name)
@@ -34,7 +33,7 @@ def leave_out_by_column(indexes: list[IndexedFile], wanted: str, account: Accoun
 
 def leave_out_by_paths(indexed: IndexedFile, wanted: str, account: Account) -> None:
     """For a manifest that was found in a folder. One that is named is taken whole."""
-    if indexed.info.split_column or (marks := _marks_in_paths(indexed)) is None:
+    if indexed.info.has_splits or (marks := _marks_in_paths(indexed)) is None:
         return
     marks = marks.dictionary_encode()
     found = marks.dictionary.to_pylist()
@@ -60,7 +59,7 @@ def _leave_out(
 
 def _marks_in_column(indexed: IndexedFile) -> pa.DictionaryArray:
     """Whatever is not held out is for training, such as Karpathy's "restval"."""
-    cells = indexed.table[CELLS + indexed.info.split_column].fill_null("")
+    cells = indexed.table["split"].fill_null("")
     values = pc.unique(cells)
     marks = [split_in(value) or TRAIN for value in values.to_pylist()]
     return pa.DictionaryArray.from_arrays(pc.index_in(cells, values).combine_chunks(), marks)

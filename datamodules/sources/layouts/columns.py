@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from PIL import Image
 
 from datamodules.errors import DataError, nearest, require
+from datamodules.io.text import JSONNumber
 from datamodules.sources.file_kinds import is_image
 from datamodules.sources.records import NoPairs, ReadOptions
 
@@ -39,6 +41,17 @@ SHAPES = {
 def plain(name: object) -> str:
     """A column's name without case, spaces or punctuation."""
     return re.sub(r"[\W_]+", "", str(name).casefold())
+
+
+@lru_cache(maxsize=256)
+def split_column(names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if plain(name) == "split"), None)
+
+
+def split_of(row: Mapping[str, Any]) -> str | None:
+    """What a record's own fields say. A number is a fold, not a split."""
+    cell = None if (name := split_column(tuple(row))) is None else row[name]
+    return cell if isinstance(cell, str) and not isinstance(cell, JSONNumber) else None
 
 
 _FIELD_OF = {plain(n): field for field, names in _ALIASES.items() for n in (field, *names.split())}

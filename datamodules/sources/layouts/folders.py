@@ -20,6 +20,7 @@ from datamodules.sources.file_kinds import (
 from datamodules.sources.formats import INSTALL_DECODERS, undecodable_suffixes
 from datamodules.sources.index import IndexRows
 from datamodules.sources.layouts import keyed
+from datamodules.sources.layouts.columns import split_of
 from datamodules.sources.layouts.companions import in_mirrored_folders, named_after_others
 from datamodules.sources.layouts.extras import ExtraReader
 from datamodules.sources.layouts.folder_names import layout_by_names, no_captions
@@ -44,11 +45,11 @@ def read(folder: Folder, context: ReadContext) -> IndexRows:
             )
     reader = _FolderReader(folder, context)
     records = list(reader.records())
-    rows = reader.each(reader.row, (record.images[0].path for record in records))
-    for record in records:
-        name = record.images[0].path
+    names = [record.images[0].path for record in records]
+    rows, splits = reader.each(reader.row, names), reader.each(reader.split, names)
+    for record, name, split in zip(records, names, splits, strict=True):
         others = tuple(ImageRef(extra.beside(name)) for extra in wanted.images)
-        record = record._replace(extra_images=others)
+        record = record._replace(extra_images=others, split=split)
         if wanted.text_columns:
             row = {"prompt": record.captions[0], "file_name": name} | next(rows)
             record = extras.complete(record, row, str(folder.root / name), record.number)
@@ -66,6 +67,7 @@ class _FolderReader:
         self._read: set[str] = set()
         self._stems_elsewhere: dict[str, str] = {}  # of caption files that lie apart, by image
         self._keyed_rows: dict[str, dict[str, Any]] = {}
+        self._splits: dict[str, str | None] = {}  # noted with the captions, to read each JSON once
         self._used: set[str] = set()
 
     def records(self) -> Iterator[IndexRow]:
@@ -92,6 +94,10 @@ class _FolderReader:
     def row(self, image: str) -> dict[str, Any]:
         fields = {k: v for k, v in self._keyed_rows.get(image, {}).items() if k != "prompt"}
         return fields | self._siblings(image).row(self._options.wanted.text_columns)
+
+    def split(self, image: str) -> str | None:
+        own = self._splits[image] if image in self._splits else self._siblings(image).split()
+        return own or split_of(self._keyed_rows.get(image, {}))
 
     def account_for_rest(self) -> None:
         """An image's files go with it. Its JSON is taken for notes on it."""
@@ -153,6 +159,7 @@ class _FolderReader:
 
     def _own_captions(self, image: str) -> list[str]:
         siblings = self._siblings(image)
+        self._splits[image] = siblings.split()
         if captions := siblings.chosen_captions():
             self._account.corrected("it ignored columns= for a folder of images")
             return captions

@@ -16,6 +16,7 @@ from datamodules.sources.layouts.columns import (
     holds_image,
     match_columns,
     plain,
+    split_of,
 )
 from datamodules.sources.layouts.extras import ABSENT, ExtraReader, Untyped, lookup
 from datamodules.sources.records import IndexRow, ReadContext
@@ -83,9 +84,7 @@ class RowReader:
         for name, cell in row.items():
             if name in used.values() or plain(name) in asked_for:
                 continue
-            if plain(name) == "split" and self.rows_read == 0:
-                self.context.keep_split_column(name)
-            elif holds_image(cell) and not _is_another_name(cell, paths):
+            if holds_image(cell) and not _is_another_name(cell, paths):
                 account.note(
                     f'The column "{name}" holds images too. To load them, pass '
                     f'extra_images={{"{plain(name)}": "{name}"}}.'
@@ -99,7 +98,9 @@ class RowReader:
         return records
 
     def _complete(self, row: Mapping[str, Any], cells: Cells, record: IndexRow) -> IndexRow:
-        """Adds what the user wants besides."""
+        """Adds its split, and what the user wants besides."""
+        if (split := split_of(row)) is not None:
+            record = record._replace(split=split)
         if self._wanted.images:
             extras = (cells.extra_image(image, record.images[0]) for image in self._wanted.images)
             record = record._replace(extra_images=tuple(extras))

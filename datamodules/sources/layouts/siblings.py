@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from datamodules.errors import DataError
+from datamodules.io.failures import StorageError
 from datamodules.io.text import parse_json
-from datamodules.sources.layouts.columns import plain
+from datamodules.sources.layouts.columns import plain, split_of
 from datamodules.sources.layouts.extras import ABSENT, Untyped, lookup
 from datamodules.sources.records import ReadContext
 
@@ -24,6 +26,15 @@ class Siblings:
         text = self.read("json")
         content = None if text is None else parse_json(text, self.json_name, self.context.limits)
         return content if isinstance(content, dict) else {}
+
+    def split(self) -> str | None:
+        """JSON that can't be parsed is an error only where a caption or a column is in it."""
+        try:
+            return split_of(self.fields)
+        except StorageError:
+            raise
+        except DataError:
+            return None
 
     def chosen_captions(self) -> list[str]:
         """Those of the file, or else the JSON field, that `columns` names."""

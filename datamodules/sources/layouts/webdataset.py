@@ -137,7 +137,9 @@ class _Sample:
             return None
         note_new_suffix(image.name, account)
         others = tuple(self._extra_image(extra, image).ref for extra in wanted.images)
-        record = IndexRow(number, (image.ref,), captions, extra_images=others)
+        record = IndexRow(
+            number, (image.ref,), captions, extra_images=others, split=siblings.split()
+        )
         if not wanted.text_columns:
             return record
         row = {SOURCE_FILE: context.name} | siblings.row(wanted.text_columns)

@@ -5,6 +5,7 @@ tolerance and all error messages are.
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.sources.index import IndexRows
+from datamodules.sources.layouts.columns import split_column
 from datamodules.sources.layouts.extras import Untyped, lookup
 from datamodules.sources.layouts.rows import RowReader
 from datamodules.sources.records import schema
@@ -74,7 +76,13 @@ def read_columns(
             value = Untyped(own[row].as_py()) if is_untyped else own[row].as_py()
             reader.extras.cell(name, value, context.where(numbers[row]))
     none = np.full(count, -1)
-    index = [numbers, captions, *(sizes * sizes.all(0)), none.astype(np.int32)]
+    index = [
+        numbers,
+        captions,
+        _splits(columns, count),
+        *(sizes * sizes.all(0)),
+        none.astype(np.int32),
+    ]
     index += [column for own in paths for column in (own, none, none)]
     index += [own.cast(pa.string()) for own in cells]
     return pa.record_batch(index, schema=schema(len(paths), wanted))
@@ -95,6 +103,13 @@ def _captions(column: pa.Array) -> pa.ListArray:
     if texts.null_count or not counts.all():
         raise _Irregular
     return pa.ListArray.from_arrays(np.cumsum([0, *counts], dtype=np.int32), texts)
+
+
+def _splits(columns: Mapping[str, pa.Array], count: int) -> pa.StringArray:
+    if (name := split_column(tuple(columns))) is not None:
+        with suppress(_Irregular):
+            return _texts(columns[name])
+    return pa.nulls(count, pa.string())
 
 
 def _side(column: pa.Array | None, count: int) -> np.ndarray:
