@@ -21,6 +21,7 @@ from datamodules.plan.summary import fit
 from datamodules.sources.fields import PIXELS
 from datamodules.sources.headers import Picture, open_image
 from datamodules.sources.images import ImageSource
+from datamodules.store.shards import as_array
 from datamodules.tools.likeness import MINIATURE, is_blank, miniature_of
 
 _HEAVY_UPSCALING, _REMOTE_THREADS = 2.0, 12
@@ -137,8 +138,11 @@ class _LoadedRecord:
     def _seen(self, slot: int) -> np.ndarray:
         image, batch, seen = self._images[slot], self._batch, np.zeros((), SEEN)
         seen["record"], seen["slot"] = self._index, slot
-        *_, grid = (batch[key] for key, array in image.batch_arrays.items() if array.is_grid)
-        seen["hash"] = int.from_bytes(hashlib.sha256(grid.numpy().tobytes()).digest()[:8])
+        grids = (batch[key] for key, array in image.batch_arrays.items() if array.is_grid)
+        content = b"".join(as_array(grid).tobytes() for grid in grids)
+        # Other outputs of an encoder, such as a score, may be equal for different images.
+        content = content or self._split.source.describe(self._index, slot).encode()
+        seen["hash"] = int.from_bytes(hashlib.sha256(content).digest()[:8])
         if (key := "original_sizes" + image.suffix) in batch:
             seen["size"] = batch[key][0].numpy()
         if image.has(PIXELS):
