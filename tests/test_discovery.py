@@ -336,6 +336,11 @@ def test_to_have_the_split_in_the_batch_is_not_to_ask_for_held_out_rows():
     assert [row["Split"] for row in found] == ["train", "restval"]
 
 
+def test_val_fraction_counts_only_the_records_that_it_divides():
+    with pytest.raises(DataError, match="there are 2 records, in 2 groups"):
+        loaded(tree(MARKED["CSV"]), val_fraction=1e-9)
+
+
 @pytest.mark.parametrize("notes", ["{broken", '{"x": "' + "y" * 2**20 + '"}'], ids=len)
 def test_json_that_no_caption_comes_from_need_not_be_sound(notes):
     files = {"a.png": RED, "a.txt": "a", "a.json": notes}

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from datamodules.datasets.split import Split
 from datamodules.errors import DataError
 from datamodules.io.arrays import kept
@@ -65,9 +67,9 @@ def _divided(split: Split, fraction: float) -> tuple[Split, Split]:
     in_source = kept("holdout", source.state, fraction, lambda: held_out(source.groups(), fraction))
     is_held = in_source[indices]
     if is_held.all() or not is_held.any():
+        groups = len(np.unique(source.groups()[indices]))
         raise DataError(
             f"val_fraction={fraction} leaves one side empty: there are {len(indices)} records, in "
-            f"{source.groups().max() + 1} groups that share an image or a pair's prompt. Change "
-            "it, or add data."
+            f"{groups} groups that share an image or a pair's prompt. Change it, or add data."
         )
     return split.only(indices[~is_held]), split.only(indices[is_held])
