@@ -53,6 +53,11 @@ class Plan(Sequence[Step]):
         shifts = self.table["start"] - (np.cumsum(lengths) - lengths)
         return self.records[np.repeat(shifts, lengths) + np.arange(lengths.sum())]
 
+    def delivered_sizes(self) -> np.ndarray:
+        """For each record of `delivered`, the (height, width) of its step."""
+        sizes = np.stack([self.table["height"], self.table["width"]], 1)
+        return np.repeat(sizes, self.table["length"], 0)
+
     def of_source(self, source: int) -> "Plan":
         return self[self.table["source"] == source]
 

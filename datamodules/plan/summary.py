@@ -54,9 +54,8 @@ def worst_pooled_crop(plan: Plan, records: Records, image_sizes: np.ndarray | No
     is_moved = ids != np.repeat(plan.table["bucket"].astype(ids.dtype), lengths)
     pooled = plan[np.logical_or.reduceat(is_moved, np.cumsum(lengths) - lengths)]
     delivered = pooled.delivered()
-    step_sizes = np.stack([pooled.table["height"], pooled.table["width"]], 1)
     own_sizes = np.array(records.sizes)[records.bucket_ids(delivered)]
-    is_hit = (own_sizes != np.repeat(step_sizes, pooled.table["length"], 0)).any(1)
+    is_hit = (own_sizes != pooled.delivered_sizes()).any(1)
     _, lost = scales_and_crops(pooled, records, image_sizes)
     return float(lost[is_hit[image_sizes[delivered].all(1)]].max(initial=0))
 
@@ -67,8 +66,7 @@ def scales_and_crops(
     """`fit` for each image that the plan delivers, if its size is known."""
     delivered = plan.delivered()
     known = image_sizes[delivered].all(1)
-    step_sizes = np.stack([plan.table["height"], plan.table["width"]], 1)
-    delivered, targets = delivered[known], np.repeat(step_sizes, plan.table["length"], 0)[known]
+    delivered, targets = delivered[known], plan.delivered_sizes()[known]
     if not records.fixed_grids:
         return fit(image_sizes[delivered], targets)
     stored = np.array(records.sizes)[records.bucket_ids(delivered)]

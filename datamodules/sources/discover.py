@@ -18,7 +18,13 @@ from datamodules.io.threads import SHARDS_AT_ONCE, map_in_threads
 from datamodules.io.urls import is_url
 from datamodules.io.versions import readable
 from datamodules.sources.account import Account
-from datamodules.sources.file_kinds import is_image, is_shard, leave_out_unread, stem_of
+from datamodules.sources.file_kinds import (
+    is_image,
+    is_shard,
+    leave_out_unread,
+    sidecar_stems,
+    stem_of,
+)
 from datamodules.sources.find import Found, find_in
 from datamodules.sources.images import ImageSource
 from datamodules.sources.index import NoRecords
@@ -50,11 +56,11 @@ def open_images(data: object, image_root: str | Path | None, options: ReadOption
 
 
 def remote_shards(data: object, options: ReadOptions) -> list[FileToIndex]:
-    """Those whose index is all that a node needs of them, so that one rank can make it for all."""
+    """Those that stay on their server, so that one rank can make their index for all."""
     urls = [given for given in _listed(data) if isinstance(given, str) and is_url(given)]
     items = (item for url in urls for item, _ in _Discovery(options, None).items(url))
-    shards = (item for item in items if isinstance(item, DataPath) and item.suffix == ".tar")
-    return [FileToIndex(own, options) for own in shards if own.remote and not own.remote.goes_whole]
+    files = (FileToIndex(item, options) for item in items if isinstance(item, DataPath))
+    return [file for file in files if file.stays_on_server]
 
 
 def open_prompts(data: object, options: ReadOptions) -> TableSource:
@@ -127,9 +133,7 @@ class _Discovery:
         if not (files := [own for own in files if not own.entry.is_dir()]):
             return
         size = sum(max(0, (own.path.version() or [0])[0]) for own in files)
-        is_copied = any(
-            own.path.suffix != ".tar" or own.path.text.startswith("hf:") for own in files
-        )
+        is_copied = not all(file.stays_on_server for file in files)
         action = f"copied into {cache_folder()}" if is_copied else "read once, for their index"
         notice(
             f"{len(files):,} files of {readable(size)} are {action}.",
@@ -162,7 +166,7 @@ class _Discovery:
         """For the files that lie beside manifests or shards."""
         images = list(filter(is_image, found.rest))
         listed = {name for own in indexes for name in own.image_files()} if images else set()
-        stems, top = {*images, *map(stem_of, images)}, str(found.top).rstrip("/")
+        stems, top = sidecar_stems(images), str(found.top).rstrip("/")
         reason, remedy = (
             "images that are in no record",
             "To train on them, add them to the manifest.",

@@ -1,6 +1,7 @@
 """What a file is likely to be, by its name."""
 
 import re
+from collections.abc import Collection
 from posixpath import basename
 
 from datamodules.sources.account import Account
@@ -28,6 +29,11 @@ def stem_of(name: str) -> str:
     """With any folders. It is several times faster than os.path.splitext."""
     stem, dot, suffix = name.rpartition(".")
     return stem if dot and "/" not in suffix else name
+
+
+def sidecar_stems(images: Collection[str]) -> set[str]:
+    """Those of the files that could go with these images: x.jpg has x.txt or x.jpg.txt."""
+    return {*images, *map(stem_of, images)}
 
 
 def is_image(name: str) -> bool:

@@ -19,6 +19,7 @@ from datamodules.sources.file_kinds import (
     is_harmless,
     is_image,
     is_shard,
+    sidecar_stems,
     stem_of,
     suffix_of,
 )
@@ -148,8 +149,7 @@ class _Search:
         return self.options.layout is not None and any(map(is_image, files))
 
     def _manifests(self, folder: DataPath, own: list[str], files: list[str]) -> list[str]:
-        images = set(filter(is_image, files))
-        stems = images | set(map(stem_of, images))
+        stems = sidecar_stems(list(filter(is_image, files)))
         candidates = (n for n in _ending(own, *MANIFEST_SUFFIXES) if stem_of(n) not in stems)
         heads = {name: head(folder / name) for name in candidates}
         found = [name for name, text in heads.items() if mentions_images(text, self.options)]

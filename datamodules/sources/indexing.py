@@ -48,6 +48,12 @@ class FileToIndex:
         """In the cache, once it is indexed."""
         return entry_of(INDEX, str(self.path), state_of([self.path]), self.options)
 
+    @property
+    def stays_on_server(self) -> bool:
+        """Whether it is read by ranges, so that its index is all that a node needs of it."""
+        remote = self.path.remote
+        return self.path.suffix == ".tar" and remote is not None and not remote.goes_whole
+
     def index(self) -> None:
         with suppress(NoRecords):
             index_file(self.path, self.options)

@@ -33,7 +33,7 @@ class SizePlot(NamedTuple):
 
 def bucket_bars(split: Split) -> list[Bar]:
     records = split.records
-    counts = np.bincount(records.bucket_ids(records.indices), minlength=len(records.sizes))
+    counts = records.counts
     shown = sorted(np.argsort(-counts, kind="stable")[: min(len(records.sizes), _MOST_BUCKETS)])
     return [
         Bar("{1}×{0}".format(*records.sizes[n]), int(counts[n]), counts[n] / counts.max())

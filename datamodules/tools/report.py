@@ -151,8 +151,7 @@ def _step_sizes(dataset: Dataset, split: Split) -> np.ndarray:
     for number in (n for n, trained in dataset.splits.train.items() if trained is split):
         with suppress(DataError):  # too little data for a step
             plan = dataset.plan(0, 1).of_source(number)
-            own = np.stack([plan.table["height"], plan.table["width"]], 1)
-            sizes[plan.delivered()] = np.repeat(own, plan.table["length"], 0)
+            sizes[plan.delivered()] = plan.delivered_sizes()
     return sizes
 
 

@@ -86,6 +86,12 @@ def holds_image(cell: object) -> bool:
     return is_image(cell.strip()) if isinstance(cell, str) else isinstance(cell, Image.Image)
 
 
+def likely_captions(row: Mapping[str, Any]) -> list[str]:
+    """The names of its texts, the one with most words first. They are only for advice."""
+    texts = {name: cell for name, cell in row.items() if type(cell) is str}
+    return sorted(texts, key=lambda name: -texts[name].count(" "))
+
+
 def choose_shape(row: Mapping[str, Any], options: ReadOptions) -> str:
     if options.prompts_only:
         return "prompts"
@@ -140,8 +146,7 @@ def _no_column(row: Mapping[str, Any], field: str, name: str, matched: dict[str,
     close = nearest(name, (other for other in free if _field_of(other) is None))
     likely = [own for own, cell in free.items() if holds_image(cell) or isinstance(cell, bytes)]
     if field == "prompt":
-        texts = {own: cell for own, cell in free.items() if type(cell) is str and own not in likely}
-        likely = sorted(texts, key=lambda own: -texts[own].count(" "))
+        likely = likely_captions({own: cell for own, cell in free.items() if own not in likely})
     remedy = f'Rename the column, or pass columns={{"{field}": "{close or [*likely, "NAME"][0]}"}}.'
     if field == "prompt" and not close and "img_path" in matched:
         otherwise = 'To train with no captions, pass layout="uncaptioned".'

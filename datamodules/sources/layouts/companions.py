@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from posixpath import basename, dirname, relpath
 from typing import NamedTuple
 
-from datamodules.sources.file_kinds import stem_of
+from datamodules.sources.file_kinds import sidecar_stems, stem_of
 
 _ROLES = (
     "mask|masklabel|matte|alpha|depth|depthmap|canny|edge|lineart|scribble|pose|openpose|seg"
@@ -31,7 +31,7 @@ class Companion(NamedTuple):
 
 def named_after_others(candidates: Iterable[str], images: Collection[str]) -> dict[str, Companion]:
     """As x-masklabel.png is beside x.jpg."""
-    stems, found = {*images, *map(stem_of, images)}, {}
+    stems, found = sidecar_stems(images), {}
     for name in candidates:
         stem = stem_of(name)
         if (match := _ROLE_AT_END.fullmatch(stem)) and match[1] in stems:

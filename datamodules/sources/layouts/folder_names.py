@@ -13,10 +13,11 @@ from datamodules.sources.file_kinds import (
     is_harmless,
     is_image,
     is_shard,
+    sidecar_stems,
     stem_of,
     suffix_of,
 )
-from datamodules.sources.layouts.columns import listed, mentions_images
+from datamodules.sources.layouts.columns import likely_captions, listed, mentions_images
 from datamodules.sources.layouts.companions import role_in
 from datamodules.sources.layouts.matching import bare_name
 from datamodules.sources.layouts.repeats import Repeats
@@ -80,7 +81,7 @@ def _unread_text(
     folder: Folder, images: list[str], context: ReadContext, only_of_images: bool
 ) -> str:
     """With `only_of_images`, a file must name an image, or be named after one, to count."""
-    stems, names = {*images, *map(stem_of, images)}, set(map(bare_name, images))
+    stems, names = sidecar_stems(images), set(map(bare_name, images))
     others = [
         name
         for name in folder.files
@@ -129,8 +130,7 @@ def _unknown_sidecar(folder: Folder, name: str, context: ReadContext) -> str:
         content = parse_json(read_text(path, limits, "line_bytes"), str(path), limits)
         fields = content if isinstance(content, dict) else {}
         doubt = f'{name} has no "caption" (found {listed(fields)}).'
-        texts = {key: value for key, value in fields.items() if type(value) is str}
-        column = max(texts, key=lambda key: texts[key].count(" "), default="")
+        column = next(iter(likely_captions(fields)), "")
     return doubt + f' To read those, pass columns={{"prompt": "{column}"}}.' * bool(column)
 
 

@@ -14,6 +14,7 @@ from datamodules.sources.file_kinds import (
     is_image,
     leave_out_unread,
     note_new_suffix,
+    sidecar_stems,
     stem_of,
     suffix_of,
 )
@@ -170,7 +171,7 @@ class _FolderReader:
         return captions
 
     def _find_captions_elsewhere(self, images: list[str]) -> None:
-        folder, beside = self._folder, {*images, *map(stem_of, images)}
+        folder, beside = self._folder, sidecar_stems(images)
         files = (n for n in self._others.values() if suffix_of(n) in (*CAPTION_SUFFIXES, ".json"))
         stems = set(map(stem_of, files))
         apart = {str(folder.path(stem)): stem for stem in stems - beside}

@@ -12,7 +12,7 @@ from datamodules.io.text import decode
 from datamodules.sources.file_kinds import is_harmless, is_image, note_new_suffix, stem_of
 from datamodules.sources.headers import size_if_readable
 from datamodules.sources.index import IndexRows
-from datamodules.sources.layouts.columns import listed
+from datamodules.sources.layouts.columns import likely_captions, listed
 from datamodules.sources.layouts.extras import ExtraReader
 from datamodules.sources.layouts.siblings import Siblings, captions_in
 from datamodules.sources.records import UNKNOWN, ImageRef, IndexRow, ReadContext
@@ -172,8 +172,7 @@ class _Sample:
         return siblings.in_files(["txt", "caption", *after_image]) or captions_in(siblings.fields)
 
     def _remedy(self, siblings: Siblings) -> str:
-        texts = {key: value for key, value in siblings.fields.items() if type(value) is str}
-        fields = sorted(texts, key=lambda key: -texts[key].count(" "))
+        fields = likely_captions(siblings.fields)
         files = [own for own in self.own if own != "json" and not is_image(f".{own}")]
         remedy = 'To train with no captions, pass layout="uncaptioned".'
         for name in [*fields, *files][:1]:
