@@ -52,10 +52,8 @@ def main(args: list[str]) -> None:
     from datamodules.tools.report import is_report, render
 
     given = options.path if options.data is None else options.data
-    dataset, source = (
-        open_data(given, options.overrides, held_out_will_do=True).open_dataset(),
-        None,
-    )
+    dataset = open_data(given, options.overrides, held_out_will_do=True).open_dataset()
+    source = None
     if options.path and options.data:
         store = StoreOptions(options.path, storage_options=dataset.options.storage_options)
         dataset, source = store.open_dataset(), dataset

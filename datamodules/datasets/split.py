@@ -52,10 +52,8 @@ class Split:
 
     def fetches(self, step: Step, rank: int, training: bool) -> list[Callable[[], Record]]:
         """For each row of a batch, the reading of its record, which any thread may do."""
-        context, planned = (
-            BatchContext(step.size, step.epoch, training, self.augmentation),
-            _planned(step, rank),
-        )
+        context = BatchContext(step.size, step.epoch, training, self.augmentation)
+        planned = _planned(step, rank)
         return [
             partial(self.reader.fetch, index, step.size, choices.view, choices.caption)
             for index, choices in zip(planned.tolist(), context.choices(planned), strict=True)

@@ -108,11 +108,8 @@ class _Fetched:
         self, record: Record, images: list[dict[str, np.ndarray]], texts: dict[int, Text]
     ) -> None:
         self.caption_count, self.caption_weights = record.caption_count, record.caption_weights
-        self.columns, self.label, self.image_origin = (
-            record.columns,
-            record.label,
-            record.image_origin,
-        )
+        self.columns, self.label = record.columns, record.label
+        self.image_origin = record.image_origin
         self._images, self._texts = images, texts
 
     def image(self, slot: int, size: Size | None, view: View) -> dict[str, np.ndarray]:

@@ -235,12 +235,11 @@ class BaseDataModule(Options, LightningDataModule):
         return AttributeDict({f"data.{n}" if n in taken else n: v for n, v in options.items()})
 
     def _report_worst_crop(self, dataset: Dataset) -> None:
-        placement, self._reported_on, earlier = (
-            self._placement(),
-            dataset.options,
-            self._reported_on,
-        )
-        if placement.rank == 0 and earlier is not dataset.options:
+        if self._reported_on is dataset.options:
+            return
+        self._reported_on = dataset.options
+        placement = self._placement()
+        if placement.rank == 0:
             log_worst_crop(dataset, placement.world_size)
 
     def _stream(self) -> TrainingStream:

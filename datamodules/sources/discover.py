@@ -167,10 +167,8 @@ class _Discovery:
         images = list(filter(is_image, found.rest))
         listed = {name for own in indexes for name in own.image_files()} if images else set()
         stems, top = sidecar_stems(images), str(found.top).rstrip("/")
-        reason, remedy = (
-            "images that are in no record",
-            "To train on them, add them to the manifest.",
-        )
+        reason = "images that are in no record"
+        remedy = "To train on them, add them to the manifest."
         if self.account.other_splits or any(own.info.account.other_splits for own in indexes):
             reason, remedy = "images that are in no record of this split", ""
         marks = {folder: _plain_split_above(folder) for folder in set(map(dirname, images))}

@@ -217,10 +217,8 @@ class IndexedFile:
                     self.root = root
                     self._check_extra_images(rows)
                     return
-        remedy, expected = (
-            "Set image_root to the folder that its paths start from.",
-            roots[0] / first.path,
-        )
+        expected = roots[0] / first.path
+        remedy = "Set image_root to the folder that its paths start from."
         if expected.is_link and not base.storage.web_links:
             remedy = f"It lists URLs. {WEB_LINKS}"
         elif Path(self.name).name == "train_anno.jsonl":

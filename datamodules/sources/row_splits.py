@@ -70,10 +70,10 @@ def _marks_in_paths(indexed: IndexedFile) -> pa.Array | None:
         return None
     paths = indexed.table["path0"].to_pylist()
     folders = [path.rpartition("/")[0] for path in paths]
-    shared = ""
+    common = ""
     if paths[0].startswith("/") or ":/" in paths[0]:  # what lies above the data set tells nothing
-        shared = posixpath.dirname(posixpath.commonprefix([f"{own}/" for own in set(folders)]))
-    relative = {folder: folder.removeprefix(shared).strip("/") for folder in set(folders)}
+        common = posixpath.dirname(posixpath.commonprefix([f"{own}/" for own in set(folders)]))
+    relative = {folder: folder.removeprefix(common).strip("/") for folder in set(folders)}
     top_of = split_folders(set(relative.values()))
     by_folder = {own: split_of_folder(top_of[relative[own]]) for own in relative}
     if set(by_folder.values()) != {UNMARKED}:

@@ -15,9 +15,8 @@ from datamodules.io.storage import DataPath
 from datamodules.sources.fields import GEOMETRY, IMAGE_TOKENS, TEXT_EMBEDS, TEXT_MASK
 
 KEYS = "keys"  # uint8 (rows, 16): a hash of all that each row was made from
-STARTS = (
-    "starts"  # (rows + 1,): where each row of the RAGGED arrays starts, if they have no padding
-)
+# (rows + 1,): where each row of the RAGGED arrays starts, if they have no padding
+STARTS = "starts"
 RAGGED = (TEXT_EMBEDS.name, TEXT_MASK.name)
 BFLOAT16 = np.dtype("V2")  # numpy has no such type
 DTYPES: dict[str, str | np.dtype] = {

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,10 @@ _NAMES = {WINNER: "winner", LOSER: "loser", REFERENCE: "reference"}
 
 
 def steps_from(dataset: Dataset, first: int, world_size: int, count: int) -> list[Named]:
-    length = len(dataset.plan(0, world_size))
+    plan_of = cache(partial(dataset.plan, world_size=world_size))
+    length = dataset.schedule.step_count(dataset.options.batching(world_size))
     places = (divmod(number, length) for number in range(first, first + count))
-    return [
-        (f"step {e * length + n} (epoch {e}, batch {n})", dataset.plan(e, world_size)[n])
-        for e, n in places
-    ]
+    return [(f"step {e * length + n} (epoch {e}, batch {n})", plan_of(e)[n]) for e, n in places]
 
 
 def steps_before(dataset: Dataset, checkpoint: Path, count: int) -> list[Named]:

@@ -99,9 +99,12 @@ class Survey:
 
     def files_to_exclude(self, also: list[str]) -> list[str]:
         """Those with errors, and with `also`, the blank ones and the spare duplicates."""
-        listed = (p for p in self.problems if p.severity == "error" or p.kind == "blank" in also)
-        copies = (copy for group in self.duplicates for copy in group if "duplicates" in also)
-        return [p.file for p in listed if p.file] + [c.file for c in copies if c.is_spare]
+        kinds = ["blank"] if "blank" in also else []
+        listed = (own for own in self.problems if own.severity == "error" or own.kind in kinds)
+        files = [problem.file for problem in listed if problem.file]
+        if "duplicates" in also:
+            files += [copy.file for group in self.duplicates for copy in group if copy.is_spare]
+        return files
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -47,10 +47,8 @@ class PipelineEncoder(Encoder):
             index = _index_of(self.name)
             class_name = known_class(self.name, [str(index.get("_class_name"))])
         else:
-            self.name, self._loaded = (
-                getattr(pipeline, "name_or_path", None) or "The pipeline",
-                pipeline,
-            )
+            self.name = getattr(pipeline, "name_or_path", None) or "The pipeline"
+            self._loaded = pipeline
             class_name = known_class(self.name, (each.__name__ for each in type(pipeline).__mro__))
             index = dict(pipeline.config)
         self._class_name, self._precision = class_name, str(precision)

@@ -51,12 +51,11 @@ class HubClient(Client):
         from huggingface_hub.utils import build_hf_headers
 
         (repository, kind, commit, entries), path = self._locate(url)
-        endpoint, headers = (
-            self.options.get("endpoint"),
-            build_hf_headers(token=self.options.get("token")),
-        )
+        endpoint = self.options.get("endpoint")
+        headers = build_hf_headers(token=self.options.get("token"))
         address = hf_hub_url(repository, path, repo_type=kind, revision=commit, endpoint=endpoint)
-        link = replace(Url.parse(address), text=f"{Url.parse(address).origin}/{repository}/{path}")
+        link = Url.parse(address)
+        link = replace(link, text=f"{link.origin}/{repository}/{path}")
         piece = HttpClient({"headers": headers}, self.retry_seconds).get(link, offset, length, most)
         return Piece(piece.content, entries[path].version)  # a commit never changes
 

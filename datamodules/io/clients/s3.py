@@ -44,10 +44,8 @@ class S3Client(Client):
             for folder in page.get("CommonPrefixes", ()):
                 entries[folder["Prefix"][start:-1]] = REMOTE_FOLDER
             for own in page.get("Contents", ()):
-                name, file = (
-                    own["Key"][start:],
-                    Status(Version.tagged(own["Size"], own.get("ETag")), True),
-                )
+                name = own["Key"][start:]
+                file = Status(Version.tagged(own["Size"], own.get("ETag")), is_file=True)
                 entries[name.rstrip("/")] = REMOTE_FOLDER if name.endswith("/") else file
             if not page.get("IsTruncated"):
                 return {name: status for name, status in entries.items() if name}, deep

@@ -1,7 +1,6 @@
 """Rows of named values, from any kind of table, to records."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -92,13 +91,14 @@ class RowReader:
 
     def read(self, number: int, row: Any) -> list[IndexRow]:
         columns = self.columns(number, row)
-        cells = Cells(self.context, number, row, columns, partial(self._complete, row))
+        cells = Cells(self.context, number, row, columns, self._complete)
         records = self._records(cells)
         self.rows_read += 1
         return records
 
-    def _complete(self, row: Mapping[str, Any], cells: Cells, record: IndexRow) -> IndexRow:
+    def _complete(self, cells: Cells, record: IndexRow) -> IndexRow:
         """Adds its split, and what the user wants besides."""
+        row = cells.row
         if (split := split_of(row)) is not None:
             record = record._replace(split=split)
         if self._wanted.images:

@@ -118,11 +118,8 @@ class _Sample:
     context: ReadContext
 
     def record(self, number: int, extras: ExtraReader) -> IndexRow | None:
-        context, wanted, account = (
-            self.context,
-            self.context.options.wanted,
-            self.context.info.account,
-        )
+        context = self.context
+        wanted, account = context.options.wanted, context.info.account
         image, first = self._image(), next(iter(self.own.values()))
         if not image:
             if not is_harmless(first.name):
