@@ -25,6 +25,13 @@ def own_cache(tmp_path_factory):
     os.environ["T2I_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty one, for this test alone."""
+    monkeypatch.setenv("T2I_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Lightning writes into the working directory and the environment."""

@@ -132,6 +132,10 @@ def signature(batch):
     return rows
 
 
+def signatures(batches):
+    return list(map(signature, batches))
+
+
 class Recorder(LightningModule):
     """Deterministic. `seen` travels in checkpoints, so it is the whole run's history."""
 

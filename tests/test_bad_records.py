@@ -15,7 +15,7 @@ from helpers import (
     indices_of,
     make_images,
     records,
-    signature,
+    signatures,
     solid,
     start,
     write_jsonl,
@@ -48,9 +48,7 @@ def test_stand_ins_fit_are_the_same_everywhere_and_are_reported_once(tmp_path):
             assert index == planned or index % 5 in {6: (1, 4), 17: (2,)}[planned]
         assert len(set(batch["indices"].tolist())) == 4
     with pytest.warns(UserWarning):
-        assert list(map(signature, epoch(make(num_workers=0)))) == list(
-            map(signature, batches[:15])
-        )
+        assert signatures(epoch(make(num_workers=0))) == signatures(batches[:15])
 
 
 def test_outside_training_a_bad_record_is_not_valid(tmp_path):

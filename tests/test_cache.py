@@ -6,16 +6,9 @@ import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import pytest
 
 from datamodules import DPOPairDataModule, ImageTextDataModule
 from helpers import encoded, make_images, noise, records, signature
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("T2I_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
 
 
 def entries(cache):

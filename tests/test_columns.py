@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import datamodules as dm
 from datamodules import DataError, ImageTextDataModule
-from helpers import config, encoded, epoch, records, signature, solid, write_jsonl
+from helpers import config, encoded, epoch, records, signatures, solid, write_jsonl
 
 ROWS = [
     {
@@ -264,7 +264,7 @@ def test_columns_and_weights_survive_a_pack_and_are_counted_by_the_tools(t2i):
     live, stored = opened("m.jsonl", **options), dm.PackedDataModule("store", batch_size=2)
     for _ in range(3):
         batches = epoch(stored)
-        assert list(map(signature, batches)) == list(map(signature, epoch(live)))
+        assert signatures(batches) == signatures(epoch(live))
     assert_columns(batches[0])
     assert t2i("check", "store")[0] == 0
     LAYOUTS["jsonl"](changed(4, score=0.1))

@@ -16,6 +16,7 @@ import datamodules as dm
 import lab
 from datamodules import DataError, EncodeCallback, ImageTextDataModule
 from helpers import Recorder, config, epoch, fit, make_images, records, run, trainer, write_jsonl
+from released import Keeper
 from t2i_tokenizers import Encoder, PipelineEncoder
 from tiny_pipelines import FAMILIES, build
 
@@ -113,12 +114,6 @@ def test_values_are_the_pipelines_own(saved, family, given):
         pixels = IMAGES / 127.5 - 1
         again = pipeline.vae(pixels[:, :, None] if family == "QwenImage" else pixels).sample
     assert_close({"": encoder.decode(mean)}, {"": (again.view(IMAGES.shape) / 2 + 0.5).clamp(0, 1)})
-
-
-class Keeper(Recorder):
-    def training_step(self, batch, batch_idx):
-        self.batches = [*getattr(self, "batches", []), batch]
-        return super().training_step(batch, batch_idx)
 
 
 def batches(data, *callbacks, **options):

@@ -15,7 +15,7 @@ import datamodules
 import t2i_tokenizers
 from datamodules import ImageTextDataModule, MixedDataModule, PackedDataModule, reference
 from datamodules.commands import COMMANDS, STAGES
-from helpers import RANDOM, REPO, Recorder, epoch, fit, records, signature, sizes_only
+from helpers import RANDOM, REPO, Recorder, epoch, fit, records, signatures, sizes_only
 
 FIXTURES = REPO / "tests/fixtures"
 
@@ -199,4 +199,4 @@ def test_a_store_of_version_2_opens_whole():
     data = PackedDataModule(FIXTURES / "v2/extras", batch_size=3, num_workers=0)
     batches = [*epoch(data), *epoch(data), *data.test_dataloader()]
     expected = json.loads((FIXTURES / "v2/extras.json").read_text())
-    assert list(map(signature, batches)) == expected
+    assert signatures(batches) == expected

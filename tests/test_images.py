@@ -22,7 +22,7 @@ from helpers import (
     psnr,
     records,
     run,
-    signature,
+    signatures,
     solid,
     write_jsonl,
 )
@@ -268,7 +268,7 @@ def test_batches_follow_the_plan_whoever_loads_them(manifest):
         assert len(batches) == 2 * len(loader)
         assert indices_of(batches) == [index for step in steps for index in step.indices[0]]
         assert [tuple(b["images"].shape[2:]) for b in batches] == [step.size for step in steps]
-        return list(map(signature, batches))
+        return signatures(batches)
 
     assert two_epochs(0) == two_epochs(2) == two_epochs(None)
 

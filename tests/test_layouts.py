@@ -14,7 +14,7 @@ import webdataset
 from torchvision.datasets import ImageFolder
 
 from datamodules import DataError, DPOPairDataModule, ImageTextDataModule
-from helpers import encoded, epoch, records, signature, solid, write_jsonl
+from helpers import encoded, epoch, records, signatures, solid, write_jsonl
 
 CAPTIONS = ["a cat, sitting", "None", "007", 'the "猫" sign\non two lines']
 SIZES = [(16, 16), (8, 24), (24, 8), (16, 16)]
@@ -213,7 +213,7 @@ def test_layouts_resume_exactly_with_workers(root, layout):
     first.setup("fit")
     head = next(iter(first.train_dataloader()))
     second.load_state_dict(first.state_dict())
-    assert list(map(signature, [head, *epoch(second)])) == list(map(signature, epoch(whole)))
+    assert signatures([head, *epoch(second)]) == signatures(epoch(whole))
 
 
 def test_journeydbs_caption_can_be_chosen_and_absent_images_are_counted(root, caplog):

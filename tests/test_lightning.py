@@ -17,6 +17,7 @@ from helpers import (
     indices_of,
     make_images,
     signature,
+    signatures,
     trainer,
 )
 from test_resume import SaveEverywhere, assert_same, flat, images, uninterrupted
@@ -196,7 +197,7 @@ def test_accelerate_skips_batches_without_reading_them(tmp_path):
     loader.set_epoch(1)
     rest = skip_first_batches(loader, 2)
     assert len(rest) == 4
-    assert list(map(signature, rest)) == list(map(signature, expected[1][2:]))
+    assert signatures(rest) == signatures(expected[1][2:])
     for moved in tmp_path.glob("*.png"):
         moved.rename(tmp_path / "set" / moved.name)
-    assert list(map(signature, loader)) == list(map(signature, expected[2]))
+    assert signatures(loader) == signatures(expected[2])

@@ -14,7 +14,17 @@ from datamodules import (
     MSCOCOFeatureDataModule,
     PackedDataModule,
 )
-from helpers import BUCKETS, RANDOM, REPO, Recorder, epoch, fit, make_features, signature, trainer
+from helpers import (
+    BUCKETS,
+    RANDOM,
+    REPO,
+    Recorder,
+    epoch,
+    fit,
+    make_features,
+    signatures,
+    trainer,
+)
 from t2i_tokenizers import PromptTokenizer
 
 PLAIN = {"buckets": BUCKETS, "batch_size": 4, "num_workers": 0}
@@ -29,10 +39,6 @@ CHANGES = [
     {"exclude": ["3.png"]},
     {"tokenizer": "byt5"},
 ]
-
-
-def signatures(batches):
-    return list(map(signature, batches))
 
 
 @pytest.mark.parametrize("change", CHANGES, ids=lambda change: next(iter(change)))

@@ -15,7 +15,7 @@ from helpers import (
     on_two_nodes,
     records,
     run,
-    signature,
+    signatures,
     trainer,
 )
 from ranks_script import customised, every_kind, images
@@ -111,7 +111,7 @@ def test_two_nodes_train_on_their_own_copies_and_notice_a_stale_one():
 
 def test_fabric_shards_and_resumes():
     run(SCRIPT, "fabric")
-    assert global_batches("fabric") == list(map(signature, epoch(images(batch_size=8))))
+    assert global_batches("fabric") == signatures(epoch(images(batch_size=8)))
 
 
 def test_a_labs_own_options_hold_on_two_ranks():

@@ -12,7 +12,17 @@ import pytest
 
 import datamodules as dm
 from datamodules import DataError, ImageTextDataModule
-from helpers import BUCKETS, RANDOM, config, encoded, epoch, noise, records, signature, write_jsonl
+from helpers import (
+    BUCKETS,
+    RANDOM,
+    config,
+    encoded,
+    epoch,
+    noise,
+    records,
+    signatures,
+    write_jsonl,
+)
 from servers import FolderServer
 from test_discovery import RED, tree
 
@@ -32,10 +42,6 @@ KINDS = {
     "jdb": (dm.JDBFeatureDataModule, "jdb_features", {"val_fraction": 0.1}),
     "store": (dm.PackedDataModule, "packed", {"null_text_ratio": 0.3}),
 }
-
-
-def signatures(batches):
-    return list(map(signature, batches))
 
 
 def everything(data):
@@ -142,10 +148,7 @@ def test_a_warm_start_makes_no_request_for_each_record(demo_at, s3, kind):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_shard_is_read_once_and_an_epoch_fetches_only_its_images(
-    http, workers, monkeypatch, tmp_path
-):
-    monkeypatch.setenv("T2I_CACHE_DIR", str(tmp_path / "cache"))
+def test_a_shard_is_read_once_and_an_epoch_fetches_only_its_images(http, workers, cache):
     make_shards("set", side=128)
     http.shows_folders, size = False, sum(own.stat().st_size for own in Path("set").iterdir())
     data = ImageTextDataModule(
@@ -159,10 +162,7 @@ def test_a_shard_is_read_once_and_an_epoch_fetches_only_its_images(
     assert http.sent() == sum(
         len(encoded(noise(n, [(128, 128), (64, 128), (128, 64)][n % 3]))) for n in range(48)
     )
-    assert (
-        sum(own.stat().st_size for own in (tmp_path / "cache").rglob("*") if own.is_file())
-        < size / 20
-    )
+    assert sum(own.stat().st_size for own in cache.rglob("*") if own.is_file()) < size / 20
 
 
 def test_an_epoch_of_a_store_fetches_little_more_than_its_rows(t2i, http):
@@ -224,9 +224,8 @@ def test_index_dir_spares_other_nodes_and_runs_the_reading(t2i, http, s3, where,
 
 
 def test_parquet_goes_whole_with_its_size_said_and_goes_on_after_a_failure(
-    http, caplog, monkeypatch, tmp_path
+    http, caplog, monkeypatch, cache
 ):
-    monkeypatch.setenv("T2I_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr("datamodules.io.downloads._PIECE_BYTES", 20_000)
     tree(
         {"0.parquet": [{"image": encoded(noise(n, (64, 64))), "text": "t"} for n in range(10)]}, "."
@@ -239,10 +238,7 @@ def test_parquet_goes_whole_with_its_size_said_and_goes_on_after_a_failure(
     http.fault = lambda *_: None
     assert len(records(ImageTextDataModule(f"{http.url}/0.parquet", buckets=8))) == 10
     assert http.sent() < size + 2000
-    assert (
-        sum(own.stat().st_size for own in (tmp_path / "cache").rglob("*") if own.is_file())
-        < 1.1 * size
-    )
+    assert sum(own.stat().st_size for own in cache.rglob("*") if own.is_file()) < 1.1 * size
 
 
 def test_the_hubs_revision_is_pinned_and_each_file_is_fetched_once(http, caplog):

@@ -28,11 +28,12 @@ from helpers import (
     make_images,
     records,
     run,
+    signatures,
     start,
     write_jsonl,
 )
 from servers import KEYS, FolderServer
-from test_remote import make_shards, signatures
+from test_remote import make_shards
 
 SMALL = RANDOM | {"batch_size": 4, "num_workers": 0, "max_bad_fraction": 0}
 SHARDS, SECRET = "set/{00..03}.tar", "s3cr3t"

@@ -19,16 +19,20 @@ from datamodules.plan.buckets import Buckets
 from datamodules.plan.dealing import BucketedRecords
 from datamodules.sources import indexed, sizes
 from datamodules.sources.images import ImageSource
-from helpers import BUCKETS, RANDOM, config, epoch, indices_of, make_images, signature, solid
+from helpers import (
+    BUCKETS,
+    RANDOM,
+    config,
+    epoch,
+    indices_of,
+    make_images,
+    signatures,
+    solid,
+)
 from test_remote import everything, make_shards
 
+pytestmark = pytest.mark.usefixtures("cache")
 ROWS = 60_000
-
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("T2I_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
 
 
 @contextmanager
@@ -146,7 +150,7 @@ def test_a_large_set_has_the_stand_ins_of_a_small_one(tmp_path):
         with large_from(1):
             found = epoch(ImageTextDataModule(manifest, **options))
     assert 7 not in indices_of(found)
-    assert list(map(signature, found)) == list(map(signature, expected))
+    assert signatures(found) == signatures(expected)
 
 
 def test_more_records_than_ids_is_refused(manifest):

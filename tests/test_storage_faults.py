@@ -18,7 +18,17 @@ import pytest
 import datamodules as dm
 from datamodules import DataError, ImageTextDataModule
 from datamodules.io.storage import DataPath
-from helpers import BUCKETS, SHAPES, encoded, epoch, noise, records, signature, solid, write_jsonl
+from helpers import (
+    BUCKETS,
+    SHAPES,
+    encoded,
+    epoch,
+    noise,
+    records,
+    signatures,
+    solid,
+    write_jsonl,
+)
 
 STRICT = {"batch_size": 4, "num_workers": 0, "max_bad_fraction": 0}
 KINDS = {  # how to open it, and the folder or file that goes away
@@ -52,10 +62,6 @@ def away(path, seconds=0.3, leaves_mount_point=False):
     yield
     assert not hidden.exists(), "nothing waited for it"
     timer.join()
-
-
-def signatures(batches):
-    return list(map(signature, batches))
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -210,23 +216,21 @@ def test_a_shard_that_is_replaced_in_mid_run_is_an_error(tmp_path, workers):
 
 @pytest.mark.parametrize("path", ["pick_a_pic.parquet", "pairs.jsonl"])
 @pytest.mark.parametrize("is_spawned", [False, True])
-def test_a_cache_that_is_deleted_in_mid_run_is_rebuilt(root, monkeypatch, path, is_spawned):
-    monkeypatch.setenv("T2I_CACHE_DIR", str(root / "cache"))
+def test_a_cache_that_is_deleted_in_mid_run_is_rebuilt(root, cache, path, is_spawned):
     data, twin = (dm.DPOPairDataModule(root / path, buckets=BUCKETS, **STRICT) for _ in "ab")
     expected = signatures(epoch(twin))
     data.setup("fit")
     data = pickle.loads(pickle.dumps(data)) if is_spawned else data
-    shutil.rmtree(root / "cache")
+    shutil.rmtree(cache)
     assert signatures(epoch(data)) == expected
 
 
-def test_a_deleted_cache_that_cannot_be_rebuilt_is_named(tmp_path, monkeypatch):
+def test_a_deleted_cache_that_cannot_be_rebuilt_is_named(cache):
     datasets = pytest.importorskip("datasets")
-    monkeypatch.setenv("T2I_CACHE_DIR", str(tmp_path / "cache"))
     rows = datasets.Dataset.from_list([{"image": encoded(solid("red")), "text": ""}] * 4)
     (data := ImageTextDataModule(rows, **STRICT)).setup("fit")
     data = pickle.loads(pickle.dumps(data))
-    shutil.rmtree(tmp_path / "cache")
+    shutil.rmtree(cache)
     with pytest.raises(DataError, match=r"cache.* was deleted"):
         epoch(data)
 

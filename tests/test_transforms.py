@@ -11,15 +11,11 @@ import torch
 import datamodules as dm
 import lab
 from datamodules import CaptionAugmenter, DataError, ImageTextDataModule
-from helpers import BUCKETS, config, epoch, fit, records, signature, solid
+from helpers import BUCKETS, config, epoch, fit, records, signatures, solid
 from test_pack import save_clip
 from test_resume import assert_same, images, stopped
 
 BOTH = {"prompt_transform": lab.every_generator, "image_transform": lab.Jitter()}
-
-
-def signatures(batches):
-    return list(map(signature, batches))
 
 
 def test_results_are_the_same_for_any_workers_and_at_a_resume(manifest):
