@@ -50,12 +50,15 @@ def measure(url: str, samples: peers.Samples, folder: Path) -> None:
     def set_delay(seconds: float) -> list[int]:
         return json.load(urlopen(f"{url}/delay/{seconds}"))
 
+    def with_delay(seconds: float, work: Work) -> int:
+        set_delay(seconds)
+        return work()
+
     def delayed(contender: Contender, seconds: float = DELAY) -> Contender:
         def set_up(make: Callable[[], Work]) -> Work:
-            work = make()
-            return lambda: bool(set_delay(seconds)) * work()
+            return partial(with_delay, seconds, make())
 
-        return {label: lambda make=make: set_up(make) for label, make in contender.items()}
+        return {label: partial(set_up, make) for label, make in contender.items()}
 
     def module(start: str) -> Any:
         storage = {
