@@ -37,6 +37,11 @@ def encoded(image, kind="PNG", **options):
     return file.getvalue()
 
 
+def opened_image(path):
+    """With no file left open, which a later test would be warned of."""
+    return Image.open(io.BytesIO(Path(path).read_bytes()))
+
+
 def solid(colour, size=(16, 16)):
     return Image.new("RGB", size[::-1], colour)
 
@@ -214,9 +219,10 @@ def finish(process, timeout=240):
         raise AssertionError("It hung:\n" + process.communicate()[0][-3000:]) from None
 
 
-def run(*args, succeeds=True):
+def run_fresh(*args):
+    """In an interpreter that has imported nothing. `processes.run` starts far sooner."""
     output = finish(process := start(*args))
-    assert (process.returncode == 0) == succeeds, output[-4000:]
+    assert process.returncode == 0, output[-4000:]
     return output
 
 

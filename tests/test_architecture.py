@@ -3,7 +3,7 @@ from graphlib import TopologicalSorter
 
 import pytest
 
-from helpers import REPO, run
+from helpers import REPO, run_fresh
 
 # Each layer may import from itself, and from those before it.
 LAYERS = [
@@ -147,6 +147,6 @@ def test_the_tokenizers_stand_alone_and_hide_nothing():
     ],
 )
 def test_heavy_libraries_are_imported_only_when_used(code, absent):
-    assert run("-c", f"{code}; import sys; print(set({absent}) & set(sys.modules))").endswith(
+    assert run_fresh("-c", f"{code}; import sys; print(set({absent}) & set(sys.modules))").endswith(
         "set()\n"
     )

@@ -16,6 +16,7 @@ from helpers import (
     epoch,
     make_features,
     noise,
+    opened_image,
     records,
     solid,
     trainer,
@@ -180,7 +181,7 @@ def test_preview_shows_exactly_the_batch_of_a_step_and_rank(t2i, numbered):
         shown()
         == ImageTextDataModule(numbered, buckets=16, batch_size=3).plan(2, 2)[1].indices[1].tolist()
     )
-    assert max(Image.open("sheet.png").size) < 1000
+    assert max(opened_image("sheet.png").size) < 1000
     assert "below the world size" in t2i("preview", "--data", data, "--rank", 1)[1]
 
 
@@ -203,7 +204,7 @@ def test_preview_shows_the_batches_before_a_checkpoint_even_after_a_change_of_si
 def test_preview_draws_pairs_reconstructions_and_latents(t2i, with_demo):
     def width(*args):
         assert t2i("preview", "--data.batch_size", 1, "--data", *args)[0] == 0
-        return round(Image.open("sheet.png").width / 230)
+        return round(opened_image("sheet.png").width / 230)
 
     save_vae("vae")
     assert [

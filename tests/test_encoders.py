@@ -15,7 +15,17 @@ from safetensors.torch import load_file
 import datamodules as dm
 import lab
 from datamodules import DataError, EncodeCallback, ImageTextDataModule
-from helpers import Recorder, config, epoch, fit, make_images, records, run, trainer, write_jsonl
+from helpers import (
+    Recorder,
+    config,
+    epoch,
+    fit,
+    make_images,
+    records,
+    run_fresh,
+    trainer,
+    write_jsonl,
+)
 from released import Keeper
 from t2i_tokenizers import Encoder, PipelineEncoder
 from tiny_pipelines import FAMILIES, build
@@ -288,7 +298,7 @@ def test_hub_names_and_their_sub_folders(saved, manifest, tmp_path, monkeypatch)
     old = ["old", "--vae", "lab/flux/vae", "--text-encoder", "lab/flux/text_encoder_2"]
     new = ["new", "--pipeline", "lab/flux"]
     code = f"from datamodules.commands import main; main({common + old}); main({common + new})"
-    assert "has 2 text encoders" in run("-c", code)
+    assert "has 2 text encoders" in run_fresh("-c", code)
     old, new = (records(dm.PackedDataModule(name))[0] for name in ("old", "new"))
     assert torch.equal(old["latents"], new["latents"])
     assert old["text_embeds"].shape == (77, 32)

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import REPO, config, run, write_jsonl
+from helpers import REPO, config, write_jsonl
+from processes import run
 from tiny_pipelines import build
 
 CASES = {
@@ -59,7 +60,16 @@ def test_the_loss_falls_alike_and_the_pipeline_samples(with_demo, t2i, example):
     common += ["--config=ddp", "--trainer.max_steps=50", "--trainer.log_every_n_steps=1"]
     curves = []
     for number, way in enumerate([(data, *live), ("all",), ("some", *live)]):
-        run("-m", "datamodules", "train", "--data", *way, *common, "--trainer.accelerator=cpu")
+        run(
+            "-m",
+            "datamodules",
+            "train",
+            "--data",
+            *way,
+            *common,
+            "--trainer.accelerator=cpu",
+            ranks=2,
+        )
         with open(f"runs/default/version_{number}/metrics.csv") as file:
             curves.append([float(row["loss"]) for row in csv.DictReader(file) if row["loss"]])
         assert np.mean(curves[-1][-15:]) < 0.85 * np.mean(curves[-1][:5])

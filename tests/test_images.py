@@ -21,7 +21,7 @@ from helpers import (
     noise,
     psnr,
     records,
-    run,
+    run_fresh,
     signatures,
     solid,
     write_jsonl,
@@ -171,7 +171,7 @@ def test_pillows_settings_are_left_alone(manifest):
         "next(iter(data.train_dataloader()))\n"
         "print(before == (Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES))"
     )
-    assert run("-c", code).endswith("True\n")
+    assert run_fresh("-c", code).endswith("True\n")
 
 
 def test_a_long_strip_is_cropped_before_it_is_enlarged(tmp_path):

@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
 import datamodules as dm
 from datamodules import DataError, ImageTextDataModule
-from helpers import BUCKETS, config, epoch, fit, sizes_only, write_jsonl
+from helpers import BUCKETS, config, epoch, fit, opened_image, sizes_only, write_jsonl
 from test_plan import coco_like
 from test_resume import assert_same, flat, images, stopped
 
@@ -83,7 +82,7 @@ def test_on_many_ranks_rare_shapes_are_seen_and_few_steps_are_short(tmp_path):
 def test_real_photos_keep_their_heads(shared, t2i, caplog):
     paths = sorted((shared / "photos").glob("*.jpg"))
     path = write_jsonl(Path("m.jsonl"), [{"image": str(own), "text": ""} for own in paths])
-    sizes = [Image.open(own).size[::-1] for own in paths]
+    sizes = [opened_image(own).size[::-1] for own in paths]
 
     def worst(data, epochs):
         own = own_buckets(data)

@@ -14,10 +14,10 @@ from helpers import (
     make_images,
     on_two_nodes,
     records,
-    run,
     signatures,
     trainer,
 )
+from processes import run
 from ranks_script import customised, every_kind, images
 
 SCRIPT = REPO / "tests/ranks_script.py"
@@ -42,7 +42,7 @@ def evaluated(name):
 
 
 def test_every_datamodule_is_sharded_and_evaluated_exactly(with_demo):
-    run(SCRIPT, "shards")
+    run(SCRIPT, "shards", ranks=2)
     for name, data in every_kind(batch_size=6, num_workers=0).items():
         alone = fit(data, max_epochs=1)
         assert global_batches(name) == alone.seen, name
@@ -60,7 +60,7 @@ def test_sigkill_then_resume_on_the_same_ranks_and_on_others():
     run(SCRIPT, "killed", succeeds=False)
     (own := trainer(max_steps=3)).fit(before := Recorder(), datamodule=images(batch_size=5))
     own.save_checkpoint("single.ckpt")
-    output = run(SCRIPT, "resumed")
+    output = run(SCRIPT, "resumed", ranks=2)
     assert global_batches("resumed")[8:] == global_batches("whole")[8:]
     assert reports("resumed")[0]["weight"] == reports("whole")[0]["weight"]
 
@@ -110,12 +110,12 @@ def test_two_nodes_train_on_their_own_copies_and_notice_a_stale_one():
 
 
 def test_fabric_shards_and_resumes():
-    run(SCRIPT, "fabric")
+    run(SCRIPT, "fabric", ranks=2)
     assert global_batches("fabric") == signatures(epoch(images(batch_size=8)))
 
 
 def test_a_labs_own_options_hold_on_two_ranks():
-    output = run(SCRIPT, "custom")
+    output = run(SCRIPT, "custom", ranks=2)
     assert global_batches("custom") == fit(customised(batch_size=8), max_epochs=1).seen
     steps = [step for n in (0, 1) for step in customised(max_crop=0.1).plan(n, 2)]
     assert [[n for n, _ in batch] for batch in global_batches("short")] == [

@@ -27,11 +27,11 @@ from helpers import (
     fit,
     make_images,
     records,
-    run,
     signatures,
     start,
     write_jsonl,
 )
+from processes import run
 from servers import KEYS, FolderServer
 from test_remote import make_shards
 
@@ -248,7 +248,7 @@ def test_two_ranks_share_the_indexing_and_resume_on_a_local_copy_after_a_kill(ht
     assert len(starts) == 6 * (where == "http")
     assert all(len(list(Path(f"cache-{rank}").glob("*/*/index"))) == 6 for rank in "01")
 
-    run(script, "resumed", "set" if where == "http" else url, storage, "fork")
+    run(script, "resumed", "set" if where == "http" else url, storage, "fork", ranks=2)
     reference = ImageTextDataModule("set", **RANDOM, batch_size=6, num_workers=0)
     expected = fit(reference, max_epochs=2).seen
     first, second = (json.loads(Path(f"seen-{rank}.json").read_text()) for rank in "01")

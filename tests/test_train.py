@@ -1,6 +1,7 @@
 """train.py, the bundled configs and the reference models."""
 
 import csv
+import gc
 import sys
 from pathlib import Path
 
@@ -8,7 +9,8 @@ import pytest
 import torch
 
 from datamodules.reference import FlowMatching
-from helpers import REPO, run
+from helpers import REPO
+from processes import run
 
 pytestmark = pytest.mark.usefixtures("with_demo")
 SOURCES = sorted(path.name for path in (REPO / "configs/data").glob("*.yaml"))
@@ -33,6 +35,8 @@ def logged(run_name, metric):
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_every_bundled_source_trains_without_warnings(train, source, recwarn):
+    gc.collect()  # or the garbage of earlier tests could warn
+    recwarn.clear()
     model = "dpo" if "dpo" in source else "flow"
     train(3, "--config", REPO / f"configs/{model}.yaml", "--data", REPO / "configs/data" / source)
     assert torch.load(f"runs/{model}/version_0/checkpoints/last.ckpt")["global_step"] == 3
