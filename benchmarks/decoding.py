@@ -9,7 +9,7 @@ import torch
 from benchmarks import peers
 from benchmarks.images import ours, psnrs, resized_copies
 from benchmarks.measure import OURS, Contender, by_default, compare, with_workers
-from datamodules.load.geometry import View, cover
+from datamodules.imaging.geometry import View, cover
 from datamodules.runtime.cores import core_count
 
 

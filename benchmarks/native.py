@@ -13,7 +13,7 @@ from PIL import Image
 
 from benchmarks.measure import Contender, Work
 from benchmarks.peers import BATCH, Samples, Size
-from datamodules.load.geometry import covering_size
+from datamodules.imaging.geometry import covering_size
 from datamodules.runtime.cores import core_count
 
 

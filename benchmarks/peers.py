@@ -12,9 +12,9 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision import transforms
 
+from datamodules.imaging.decode import decode
+from datamodules.imaging.geometry import View, cover
 from datamodules.io.limits import Limits
-from datamodules.load.decode import decode
-from datamodules.load.geometry import View, cover
 
 BATCH = 8
 Size = tuple[int, int]

@@ -10,6 +10,7 @@ LAYERS = [
     "errors",
     "io",
     "plan",
+    "imaging",
     "sources",
     "store",
     "load",
@@ -69,7 +70,7 @@ def test_underscore_members_are_read_only_by_their_own_class():
     """Other libraries' are named here, one by one."""
     of_named_tuples = {"_replace", "_asdict", "_make", "_fields"}
     of_libraries = {
-        "datamodules.io.npy": {"_Unpickler"},
+        "datamodules.io.files.npy": {"_Unpickler"},
         "datamodules.modules.progress": {
             "_batches_that_stepped",
             "_should_accumulate",
@@ -108,7 +109,7 @@ def test_our_own_kinds_of_object_are_never_typed_as_any():
         ("datamodules.callbacks.encoding", "encoder"),
         ("t2i_tokenizers.encoder", "encoder"),
         ("datamodules.sources.layouts.dataset", "dataset"),
-        ("datamodules.io.npy", "data"),
+        ("datamodules.io.files.npy", "data"),
     }
     for module, node in NODES:
         if isinstance(node, ast.arg | ast.AnnAssign) and node.annotation:
@@ -121,7 +122,13 @@ def test_our_own_kinds_of_object_are_never_typed_as_any():
 def test_users_data_is_reached_only_through_storage():
     direct = {"open", "os.walk", "os.stat", "os.scandir", "os.listdir", "glob.glob"}
     for module, node in NODES:
-        if isinstance(node, ast.Call) and layer(module) in ("sources", "load", "datasets", "tools"):
+        if isinstance(node, ast.Call) and layer(module) in (
+            "sources",
+            "imaging",
+            "load",
+            "datasets",
+            "tools",
+        ):
             assert ast.unparse(node.func) not in direct, module
 
 

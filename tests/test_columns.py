@@ -205,8 +205,8 @@ def changed(number, **cells):
             'row 4:.* "score" has no v',
         ),
         ("jsonl", changed(4, score="1"), {"extra_columns": ["score"]}, 'line 5: "score" is text'),
-        ("parquet", changed(4, box=[1]), {"extra_columns": ["box"]}, "row 4: .* list of 1 .* of 2"),
-        ("jsonl", changed(4, box={"a": 1}), {"extra_columns": ["box"]}, "column.field"),
+        ("csv", changed(0, score="1e400"), {"extra_columns": ["score"]}, "too large for 64 bits"),
+        ("jsonl", changed(4, count=0.5), {"extra_columns": ["count"]}, "would be rounded"),
         ("csv", ROWS, {"extra_columns": {"labels": "count"}}, '"labels" is a key'),
         ("csv", ROWS, {"extra_columns": "score"}, "extra_columns must be a list"),
         ("csv", changed(4, score="high"), {"filters": [["score", ">", 1]]}, "needs numbers.*high"),
@@ -298,3 +298,45 @@ def test_ids_of_over_64_bits_are_never_rounded():
     rows = [{"image": "0.png", "text": "", "id": n} for n in (5, 2**63 + 1)]
     with pytest.raises(DataError, match='line 2: "id" is text'):
         records(opened(LAYOUTS["jsonl"](rows), extra_columns=["id"]))
+
+
+@pytest.mark.parametrize("layout", ["jsonl", "json", "tar", "folder", "list"])
+def test_an_extra_column_may_hold_any_json_value(layout):
+    values = [
+        [{"class": "kite", "count": 2}],
+        {"a": None},
+        "[text",
+        1.5,
+        True,
+        None,
+        [1],
+        [1, 2],
+        [],
+    ]
+    rows = [row | {"any": value} for row, value in zip(ROWS, values, strict=False)]
+    found = records(opened(LAYOUTS[layout](rows), extra_columns=["any"]))
+    assert [row["any"] for row in found.values()] == values
+
+
+def test_json_values_survive_a_pack(t2i):
+    rows = changed(4, box=[{"a": 1}])
+    source = config(train=LAYOUTS["jsonl"](rows), extra_columns=["box"], buckets=8)
+    assert t2i("pack", "--data", source, "--out", "store")[0] == 0
+    found = records(dm.PackedDataModule("store")).values()
+    assert [row["box"] for row in found] == [row["box"] for row in rows]
+
+
+@pytest.mark.parametrize("layout", ["jsonl", "csv", "parquet", "tar"])
+@pytest.mark.parametrize("number", [1e300, 1e-300, 1_700_000_001.5])
+def test_a_number_that_float32_would_change_comes_as_float64(layout, number):
+    found = records(opened(LAYOUTS[layout](changed(4, score=number)), extra_columns=["score"]))
+    assert found[4]["score"].item() == number
+
+
+@pytest.mark.parametrize("other", ["950", "1,5"])
+def test_a_point_that_may_separate_thousands_is_refused(other):
+    rows = [ROWS[0] | {"score": "1.200"}, ROWS[1] | {"score": other}]
+    with pytest.raises(DataError, match=r"line 2: .*1\.200.*thousands"):
+        records(opened(as_csv(rows, delimiter=";"), extra_columns=["score"]))
+    rows[1]["score"] = "0.95"
+    assert records(opened(as_csv(rows), extra_columns=["score"]))[0]["score"] == 1.2

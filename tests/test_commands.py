@@ -134,7 +134,7 @@ def test_plan_reports_what_the_loader_delivers_and_decodes_nothing(t2i, manifest
         index: row["images"].shape[1:]
         for index, row in records(ImageTextDataModule(manifest, buckets=BUCKETS)).items()
     }
-    monkeypatch.setattr("datamodules.sources.headers._open", None)
+    monkeypatch.setattr("datamodules.imaging.headers._open", None)
     report = json.loads(t2i("plan", "--data", data, "--world-size", 4, "--json")[1])
     assert (report["steps_per_epoch"], report["delivered"], report["missed"]) == (6, 48, 2)
     (source,) = report["sources"]

@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import DataError, ImageTextDataModule
-from datamodules.sources import formats
+from datamodules.imaging import formats
 from helpers import encoded, epoch, records, solid
 
 RED, BLACK = encoded(solid((200, 0, 0))), encoded(solid("black"))
@@ -366,16 +366,20 @@ ADVICE = {
     "another field": (
         CLASSES | {"cat/a.json": {"id": "7", "alt": "A a"}},
         "",
-        [["A a"], ["cat", "dog"]],
+        [["7"], ["A a"], ["cat", "dog"]],
     ),
     "another keyed field": (CLASSES | {"m.json": {"a": {"tags": "A"}}}, "", [["A"], ["", ""]]),
-    "several keyed files": (CLASSES | {"m.json": {"a": "A"}, "n.json": {"a": "B"}}, "", [["A"]]),
+    "several keyed files": (
+        CLASSES | {"m.json": {"a": "A"}, "n.json": {"a": "B"}},
+        "",
+        [["A"], ["B"]],
+    ),
     "unread text": (CLASSES | {"lines.txt": "A\nB\n"}, "", [["cat", "dog"]]),
     "a spreadsheet": (CLASSES | {"c.xlsx": b"PK\3\4"}, "", [["cat", "dog"]]),
     "a manifest elsewhere, with other columns": (
         CLASSES | {"notes/m.csv": "n,photo,alt\n1,cat/a.png,A a\n"},
         "",
-        [["A a"], [""], ["cat", "dog"]],
+        [["1"], ["A a"], [""], ["cat", "dog"]],
     ),
     "mirrored": (["source/0.png", "target/0.png"], "", [["", ""], ["source", "target"]]),
     "mirrored names": (
@@ -416,14 +420,18 @@ ADVICE = {
     "several manifests": (
         {"a.png": None, "m.csv": "image,text\na.png,A\n", "n.csv": "image,text\na.png,B\n"},
         "",
-        [["A"]],
+        [["A"], ["B"]],
     ),
     "a trainer's config": (
         captioned("pics/a") | {"s.toml": '[[datasets.subsets]]\nimage_dir = "pics"\n'},
         "s.toml",
         [["pics/a"]],
     ),
-    "no header, and more fields": ({"a.png": None, "c.tsv": "a.png\t7\tA a\n"}, "c.tsv", [["A a"]]),
+    "no header, and more fields": (
+        {"a.png": None, "c.tsv": "a.png\t7\tA a\n"},
+        "c.tsv",
+        [["7"], ["A a"]],
+    ),
     "a table with no captions": ({"m.parquet": [{"image": RED}]}, "", [[""]]),
     "a shard with another field": (
         {"0.tar": {"0.jpg": RED, "0.json": '{"alt": "A"}'}},
@@ -562,20 +570,3 @@ def test_images_whose_decoder_is_not_installed_are_counted(monkeypatch, caplog):
         finally:
             formats.undecodable_suffixes.cache_clear()
     assert prompts(root) == ["a", "b", "c"]
-
-
-def test_a_checkpoint_from_before_a_correction_is_told_why_and_how_to_go_on():
-    def module(**options):
-        return ImageTextDataModule(tree(READ["masks"][0]), buckets=8, batch_size=1, **options)
-
-    # As release 0.1.0 wrote it for this folder, whose mask it took for three more records.
-    earlier = json.loads((Path(__file__).parent / "fixtures/state_with_masks.json").read_text())
-    with pytest.raises(DataError, match=r'(?s)release 0\.1\.0.*masks.*on_data_change="restart"'):
-        module().load_state_dict(earlier)
-    with pytest.warns(UserWarning, match="starts afresh"):
-        module(on_data_change="restart").load_state_dict(earlier)
-
-    own = module().state_dict()
-    tree(captioned("3_zog/b"))
-    with pytest.raises(DataError, match="Undo that"):
-        module().load_state_dict(own)

@@ -160,7 +160,7 @@ def test_an_edit_manifest_gives_its_reference_and_resumes_as_it_did_without(rows
     assert [index + 12 for index in held_out[:3]] == held_out[3:]
 
     write_jsonl(path, [*edits, {"img_path": "images/0.png", "prompt": ""}])
-    with pytest.raises(DataError, match=r"line 13: some records have a reference"):
+    with pytest.raises(DataError, match=r"line 13: each record needs one reference"):
         epoch(ImageTextDataModule(path))
 
 

@@ -1,4 +1,4 @@
-"""What programs and stored files depend on. The fixtures may gain lines, but none is edited."""
+"""What programs and stored files depend on."""
 
 import ast
 import hashlib

@@ -355,7 +355,7 @@ def test_the_index_follows_changes_to_the_source(root):
 def test_cached_sizes_and_unpacked_parquet_are_not_read_again(root, monkeypatch):
     sources = [LAYOUTS[name](root) for name in ("LongCat", "Parquet bytes")]
     ImageTextDataModule(sources).setup("fit")
-    monkeypatch.setattr("datamodules.sources.headers._open", None)
+    monkeypatch.setattr("datamodules.imaging.headers._open", None)
     monkeypatch.setattr(pq, "ParquetFile", None)
     data = ImageTextDataModule(sources, batch_size=2)
     data.setup("fit")
@@ -486,5 +486,5 @@ def test_the_wrong_datamodule_names_the_right_one(manifest):
 def test_a_reference_image_is_for_all_pairs_or_none(root):
     row = {"img_path_win": "0.png", "img_path_lose": "1.png", "prompt": "p"}
     path = write_jsonl(save_images(root) / "p.jsonl", [row, row | {"ref_img_path": "2.png"}])
-    with pytest.raises(DataError, match="line 2: some pairs have a reference"):
+    with pytest.raises(DataError, match="line 1: each record needs one reference"):
         read_pairs(path)

@@ -25,12 +25,12 @@ from helpers import (
     make_images,
     on_two_nodes,
     records,
-    run,
     signature,
     solid,
     start,
     write_jsonl,
 )
+from processes import run
 from t2i_tokenizers import VQGAN
 
 COLOURS = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255), "white": (255, 255, 255)}

@@ -226,7 +226,7 @@ def test_index_dir_spares_other_nodes_and_runs_the_reading(t2i, http, s3, where,
 def test_parquet_goes_whole_with_its_size_said_and_goes_on_after_a_failure(
     http, caplog, monkeypatch, cache
 ):
-    monkeypatch.setattr("datamodules.io.downloads._PIECE_BYTES", 20_000)
+    monkeypatch.setattr("datamodules.io.remote.downloads._PIECE_BYTES", 20_000)
     tree(
         {"0.parquet": [{"image": encoded(noise(n, (64, 64))), "text": "t"} for n in range(10)]}, "."
     )

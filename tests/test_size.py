@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from datamodules import DataError, ImageTextDataModule, PackedDataModule
 from datamodules.plan.buckets import Buckets
 from datamodules.plan.dealing import BucketedRecords
-from datamodules.sources import indexed, sizes
 from datamodules.sources.images import ImageSource
+from datamodules.sources.index import mapped, sizes
 from helpers import (
     BUCKETS,
     RANDOM,
@@ -121,8 +121,8 @@ def test_more_shards_than_can_be_mapped_at_once(cache):
     make_shards("set", shards=30, each=3)
     options = RANDOM | {"batch_size": 4, "num_workers": 0, "extra_columns": ["source_row"]}
     options |= {"val_fraction": 0.1, "exclude": ["5.png"], "filters": [["source_row", "<", 2]]}
-    with patch.object(indexed, "_MAPPED_AT_ONCE", 4), patch.object(indexed, "_MAPPED", None):
-        indexed._MAPPED = indexed.deque()
+    with patch.object(mapped, "_MAPPED_AT_ONCE", 4), patch.object(mapped, "_MAPPED", None):
+        mapped._MAPPED = mapped.deque()
         found = everything(ImageTextDataModule("set", **options))
         assert Path("/proc/self/maps").read_text().count(str(cache)) <= 4
     assert found == everything(ImageTextDataModule("set", **options))

@@ -179,7 +179,7 @@ def test_an_outage_during_the_size_scan_moves_no_image(tmp_path, monkeypatch):
 @pytest.mark.parametrize("count", [100, 50_050])
 def test_failed_sizes_are_reported_and_read_again(tmp_path, caplog, monkeypatch, count):
     if count > 100:  # so many that only their folder is watched
-        monkeypatch.setattr("datamodules.sources.sizes._WATCH_EACH_FILE_UP_TO", 49)
+        monkeypatch.setattr("datamodules.sources.index.sizes._WATCH_EACH_FILE_UP_TO", 49)
     expected = fingerprint(without_sizes(tmp_path / "sound", count))
     path = without_sizes(tmp_path / "set", count)
     content = (image := path.parent / "images/1.png").read_bytes()

@@ -1,4 +1,4 @@
-"""Tables are read column by column where they can be. That must never show."""
+"""Arrow parses a table where it can, and Python the rest. That must never show."""
 
 import csv
 import io
@@ -15,8 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datamodules import DataError, ImageTextDataModule
-from datamodules.sources.layouts import delimited, json_lines, whole_columns
-from datamodules.sources.layouts.rows import RowReader
+from datamodules.sources.layouts import delimited, json_lines
+from datamodules.sources.tables import rows as table_rows
+from datamodules.sources.tables.cells import PythonCells, Untyped
 from helpers import solid
 
 
@@ -45,13 +46,17 @@ def view(path, **options):
         return repr((rows, source.fields, dataset.fingerprint))
 
 
+def through_python(array, is_untyped):
+    return PythonCells(map(Untyped, array.to_pylist()) if is_untyped else array.to_pylist())
+
+
 def assert_as_row_by_row(path, block_bytes=1 << 21, **options):
     solid("red").save(path.parent / "x.png")
-    with patch("datamodules.io.text._BLOCK_BYTES", block_bytes):
+    with patch("datamodules.io.files.text._BLOCK_BYTES", block_bytes):
         found = view(path, **options)
     with (
-        patch.object(whole_columns, "read_columns", return_value=None),
-        patch.object(json_lines, "read_columns", return_value=None),
+        patch.object(table_rows, "cells_of", through_python),
+        patch.object(json_lines, "_MOST_ODD_LINES", 0),
         patch.object(delimited, "parse_block", return_value=None),
     ):
         assert found == view(path, **options)
@@ -150,7 +155,6 @@ def test_an_ordinary_table_is_not_read_row_by_row(suffix):
         frame.to_json("set.jsonl", orient="records", lines=True)
     else:
         frame.to_csv(f"set.{suffix}", sep="\t" if suffix == "tsv" else ",", index=False)
-    with patch.object(RowReader, "read", autospec=True, side_effect=RowReader.read) as read:
+    with patch.object(PythonCells, "__init__", None):
         data = ImageTextDataModule(f"set.{suffix}", buckets=8, filters=[["score", "<", 10]])
         assert len(data.open_dataset().first_split.records) == 70
-    assert read.call_count == 1

@@ -1,9 +1,7 @@
 """How `t2i train` writes checkpoints, and finds the one to resume from."""
 
 import logging
-import os
 import time
-import uuid
 import zipfile
 from contextlib import suppress
 from pathlib import Path
@@ -14,12 +12,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
 from datamodules.errors import DataError, gist
+from datamodules.io.files.whole import PARTIAL, writing_whole
 from datamodules.io.storage import DataPath
 
 log = logging.getLogger(__name__)
 
-# Without the checkpoint's own name: Lightning takes any file with "ckpt_" in it for SLURM's.
-_PARTIAL = ".t2i-{}.partial"
 _ABANDONED_SECONDS = 3600
 
 
@@ -32,23 +29,15 @@ class WholeCheckpointIO(TorchCheckpointIO):
         if "://" in str(path) or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
             return
-        partial = Path(path).with_name(_PARTIAL.format(uuid.uuid4().hex))
         try:
-            partial.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
+            with writing_whole(Path(path)) as file:
                 torch.save(checkpoint, file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
         except (OSError, RuntimeError) as error:  # torch has its own word for a failed write
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise DataError(
                 f"Cannot write {path}: {gist(cause)}. Make room, and resume with --ckpt_path last: "
                 "earlier checkpoints are whole."
             ) from error
-        finally:
-            with suppress(OSError):
-                partial.unlink()
 
 
 def write_whole_checkpoints(trainer: Trainer) -> None:
@@ -96,7 +85,7 @@ def _newest(trainer: Trainer) -> str | None:
         found = {*folder.glob(pattern), *folder.glob(f"**/checkpoints/{pattern}")}
         return set(filter(Path.exists, found))
 
-    for partial in named(_PARTIAL.format("*")):
+    for partial in named(PARTIAL.format("*")):
         with suppress(OSError):  # another rank was faster
             if partial.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
                 partial.unlink()

@@ -16,16 +16,16 @@ from datamodules.commands.options import ShortErrors
 from datamodules.datasets.images import ImageDataset, ImageOptions
 from datamodules.datasets.mix import MixOptions
 from datamodules.errors import DataError, nearest
-from datamodules.io.configs import data_section, find_config
+from datamodules.io.files.configs import data_section, find_config
 from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath
 from datamodules.io.urls import is_url
 from datamodules.modules.base import BaseDataModule
 from datamodules.plan.buckets import Buckets, BucketSpec
-from datamodules.sources.index import NoRecords
-from datamodules.sources.patterns import expand, has_pattern
-from datamodules.sources.records import NoPairs
-from datamodules.sources.splits import NoTrainingSplit
+from datamodules.sources.discovery.patterns import expand, has_pattern
+from datamodules.sources.discovery.split_names import NoTrainingSplit
+from datamodules.sources.index.writing import NoRecords
+from datamodules.sources.reading import NoPairs
 from datamodules.store.info import is_store
 
 log = logging.getLogger(__name__)

@@ -72,7 +72,7 @@ def main(args: list[str]) -> None:
     from lightning.fabric import Fabric
 
     from datamodules.commands.configs import open_data, overridden_hooks
-    from datamodules.io.configs import find_config
+    from datamodules.io.files.configs import find_config
     from datamodules.pack.encoders import Settings
     from datamodules.pack.packer import pack
 

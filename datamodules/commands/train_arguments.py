@@ -9,7 +9,7 @@ from pathlib import Path
 from datamodules.commands.configs import section_for
 from datamodules.commands.options import split_overrides
 from datamodules.errors import DataError
-from datamodules.io.configs import find_config, read_config
+from datamodules.io.files.configs import find_config, read_config
 
 _PATTERN = re.compile(r"[^{]*[/*].*|[^:]*\{\w+(\.\.|,)[^:]*")  # or any path with a slash
 _NO_CLASS = re.compile(r"(?!null$)[a-z0-9_-]+|[\w.-]+\.(jsonl?|[ct]sv|txt|parquet|arrow|tar)")

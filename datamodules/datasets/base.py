@@ -20,13 +20,13 @@ from datamodules.datasets.selection import select
 from datamodules.datasets.split import Split
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError, require
-from datamodules.io import cache
-from datamodules.io.arrays import shared
+from datamodules.io.cache.arrays import shared
+from datamodules.io.cache.entries import clean_cache
 from datamodules.io.failures import RETRY_SECONDS
 from datamodules.io.storage import DataPath, Storage
 from datamodules.load.collate import copy_rows, padded_shape
 from datamodules.load.context import Augmentation
-from datamodules.load.readers import Reader
+from datamodules.load.readers.base import Reader
 from datamodules.plan.batching import Batching
 from datamodules.plan.dealing import Records
 from datamodules.plan.position import CAPTIONS, Fingerprint
@@ -34,7 +34,7 @@ from datamodules.plan.schedules import Schedule, SingleSchedule
 from datamodules.plan.steps import Plan
 from datamodules.sources.exclude import read_list
 from datamodules.sources.fields import TEXT_EMBEDS, Text
-from datamodules.sources.indexing import FileToIndex
+from datamodules.sources.index.building import FileToIndex
 from t2i_tokenizers.latents import LatentScaling
 from t2i_tokenizers.prompts import PromptTokenizer
 
@@ -148,7 +148,7 @@ class Dataset(ABC):
         self.forget_listings()
         pa.default_memory_pool().release_unused()
         if os.environ.get("LOCAL_RANK", "0") == "0":
-            cache.clean()  # only now, when all that is wanted of the cache is marked as used
+            clean_cache()  # only now, when all that is wanted of the cache is marked as used
         return splits
 
     @property
@@ -179,19 +179,12 @@ class Dataset(ABC):
             self.fingerprint,
             restart == "restart",
             self.why_captions_may_differ,
-            self.corrections,
         )
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
         """What a checkpoint must have been made with. Its keys are part of the stored format."""
         return {**_fingerprint(list(self.splits.train.values())), "seed": self.options.seed}
-
-    @cached_property
-    def corrections(self) -> list[str]:
-        """How release 0.1.0 read the training data differently."""
-        accounts = (split.source.account for split in self.splits.train.values())
-        return list(dict.fromkeys(fault for account in accounts for fault in account.corrections))
 
     def identity(self) -> Fingerprint:
         """What all ranks must agree on."""

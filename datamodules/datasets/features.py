@@ -15,11 +15,11 @@ from datamodules.errors import DataError, require
 from datamodules.io.limits import Limits
 from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath
-from datamodules.load.features import FeatureReader
-from datamodules.sources.features import EmptyContext, FeatureSource, read_previews
+from datamodules.load.readers.features import FeatureReader
+from datamodules.sources.features.base import EmptyContext, FeatureSource, read_previews
+from datamodules.sources.features.jdb import JDBSource
+from datamodules.sources.features.mscoco import MSCOCOSource
 from datamodules.sources.fields import Text
-from datamodules.sources.jdb import JDBSource
-from datamodules.sources.mscoco import MSCOCOSource
 from t2i_tokenizers.latents import LatentScaling
 
 

@@ -11,16 +11,17 @@ from datamodules.datasets.selection import without_excluded
 from datamodules.datasets.split import Split, all_records
 from datamodules.datasets.text import TableDataset, TableOptions
 from datamodules.errors import DataError, require
-from datamodules.load.decode import WHITE, Decoding
-from datamodules.load.images import ImageReader
+from datamodules.imaging.decode import WHITE, Decoding
+from datamodules.load.readers.images import ImageReader
 from datamodules.load.transforms import ImageTransform, load_transform
 from datamodules.plan.batching import Batching
 from datamodules.plan.buckets import Buckets, BucketSpec
-from datamodules.sources.discover import open_images, remote_shards
+from datamodules.sources.discovery.opening import open_images, remote_shards
 from datamodules.sources.filters import parse_filters
 from datamodules.sources.images import SIDES, ImageSource
-from datamodules.sources.indexing import FileToIndex
-from datamodules.sources.records import ReadOptions
+from datamodules.sources.index.building import FileToIndex
+from datamodules.sources.index.mapped import IndexedFile
+from datamodules.sources.reading import ReadOptions
 from datamodules.sources.wanted import parse_extra_images, parse_prompt_columns
 
 _CHOICES: dict[str, tuple[str | None, ...]] = {
@@ -128,6 +129,7 @@ class ImageDataset(TableDataset):
         if not (given := self._given):
             raise DataError("There is no data. Give train, val or test.")
         sources = {name: self.open_source(name) for name in given}
+        self._refuse_idle_options([own for source in sources.values() for own in source.indexes])
         for source in sources.values():
             source.label_like(sources[given[0]])
             source.apply(parse_filters(self.options.filters))
@@ -135,6 +137,20 @@ class ImageDataset(TableDataset):
             self._bucketed(sources[name]) if name in given else None for name in Splits._fields
         )
         return self._with_columns(self._selected(*splits))
+
+    def _refuse_idle_options(self, indexes: list[IndexedFile]) -> None:
+        layout, first = self.options.layout, indexes[0]
+        if layout and not any(layout in indexed.info.layouts_taken for indexed in indexes):
+            raise DataError(
+                f'layout="{layout}" is for folders of images, and {first.name} is none '
+                f"({first.info.layout}). Leave it out."
+            )
+        are_folders = (own.info.why_unused and not own.info.captions_file for own in indexes)
+        if self.options.image_root is not None and all(are_folders):
+            raise DataError(
+                f"image_root says where a manifest's paths start, and {first.name} is a folder of "
+                "images. Leave it out."
+            )
 
     def _reading(self, split: str) -> ReadOptions:
         options, reading = self.options, self._read_options(split, own_columns=SIDES)

@@ -18,7 +18,7 @@ from datamodules.plan.mixing import MixedSchedule
 from datamodules.plan.position import Fingerprint
 from datamodules.plan.schedules import Schedule
 from datamodules.sources.fields import LATENTS, TEXT_EMBEDS, ColumnField
-from datamodules.sources.indexing import FileToIndex
+from datamodules.sources.index.building import FileToIndex
 
 _PASSED_ON = (
     "seed",

@@ -8,8 +8,8 @@ from datamodules.datasets.options import with_options
 from datamodules.datasets.split import all_records
 from datamodules.datasets.text import TableDataset, TableOptions
 from datamodules.errors import require
-from datamodules.load.prompts import PromptReader
-from datamodules.sources.discover import open_prompts
+from datamodules.load.readers.prompts import PromptReader
+from datamodules.sources.discovery.opening import open_prompts
 from datamodules.sources.filters import parse_filters
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from datamodules.datasets.split import Split
 from datamodules.errors import DataError
-from datamodules.io.arrays import kept
+from datamodules.io.cache.arrays import kept
 from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath
 from datamodules.plan.holdout import held_out

@@ -1,7 +1,6 @@
 """A split: its records, and how a step of them becomes a batch."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,16 +9,17 @@ import numpy as np
 import torch
 
 from datamodules.errors import BadRecord, DataError
-from datamodules.io.arrays import shared
+from datamodules.io.cache.arrays import shared
 from datamodules.load.collate import Buffers, Collator, FreshBuffers
 from datamodules.load.context import Augmentation, BatchContext
-from datamodules.load.readers import Reader, Record
-from datamodules.load.sample import Sample, make_sample
+from datamodules.load.readers.base import Reader
+from datamodules.load.sample import Samples, make_samples, requests_for
 from datamodules.plan.buckets import Buckets
 from datamodules.plan.dealing import BucketedRecords, Records
 from datamodules.plan.draws import bits, key_of
+from datamodules.plan.rows import indices_of
 from datamodules.plan.short_steps import CropLimitedRecords
-from datamodules.plan.steps import PADDING, Step
+from datamodules.plan.steps import Step
 from datamodules.sources.source import Source
 
 _TRIES = 16  # stand-ins from the step's bucket, and as many again from anywhere
@@ -50,13 +50,13 @@ class Split:
         size = self.records.sizes[bucket] if self.records.sizes else None
         return Step(np.array([[index]]), size, bucket, 0, 0)
 
-    def fetches(self, step: Step, rank: int, training: bool) -> list[Callable[[], Record]]:
-        """For each row of a batch, the reading of its record, which any thread may do."""
+    def fetches(self, step: Step, rank: int, training: bool) -> list[Callable[[], None]]:
+        """For each row of a batch, the reads that it needs, which any thread may make."""
         context = BatchContext(step.size, step.epoch, training, self.augmentation)
-        planned = _planned(step, rank)
+        choices = context.choices(step.rows_of(rank)[0])
+        parts = (choices.part(slice(at, at + 1)) for at in range(len(choices.rows)))
         return [
-            partial(self.reader.fetch, index, step.size, choices.view, choices.caption)
-            for index, choices in zip(planned.tolist(), context.choices(planned), strict=True)
+            partial(self.reader.fetch, *requests_for(self.reader, own, context)) for own in parts
         ]
 
     def load(
@@ -67,45 +67,41 @@ class Split:
         buffers: Buffers | None = None,
         *,
         stand_ins: bool = True,
-        fetched: Sequence[Future[Record]] = (),
     ) -> LoadedBatch:
-        """One rank's batch. Without `stand_ins`, a bad record is raised.
-
-        `fetched` are the results of `fetches`, if those were made ahead.
-        """
+        """One rank's batch. Without `stand_ins`, a bad record is raised."""
         context = BatchContext(step.size, step.epoch, training, self.augmentation)
-        is_real, planned = step.indices[rank] != PADDING, _planned(step, rank)
+        planned, is_real = step.rows_of(rank)
         collator = Collator(self.reader, context, len(planned), buffers or FreshBuffers())
-        drawn, indices, problems = context.choices(planned), planned.copy(), dict[int, str]()
-        if rows := self.reader.rows(planned, context, drawn):
-            collator.add_rows(rows)
-        for row, index in enumerate(() if rows else planned.tolist()):
+        choices, rows, problems = context.choices(planned), planned.copy(), dict[int, str]()
+        is_by_record = self.reader.decodes or self.augmentation.image_transform
+        at_once = 1 if is_by_record else len(rows)
+        for at in range(0, len(rows), at_once):
             try:
-                record = fetched[row].result() if fetched else None
-                sample = make_sample(self.reader, index, context, drawn[row], record)
+                samples = make_samples(self.reader, choices.part(slice(at, at + at_once)), context)
             except BadRecord as error:
                 if not stand_ins:
                     raise
-                problems[index] = str(error)
-                indices[row], sample = self._stand_in(index, step, context, problems)
-            collator.add(sample)
-
-        batch = collator.finish(indices)
+                bad = int(indices_of(planned)[at])
+                problems[bad] = str(error)
+                rows[at], samples = self._stand_in(bad, step, context, problems)
+            collator.add(samples)
+        batch = collator.finish(rows)
         if training:
-            batch["indices"] = torch.from_numpy(indices)
+            batch["indices"] = torch.from_numpy(indices_of(rows))
         else:  # an unreadable record keeps its place, so that the user can tell which it was
-            batch["indices"] = torch.from_numpy(planned)
-            batch["valid"] = torch.from_numpy(is_real & (indices == planned))
+            batch["indices"] = torch.from_numpy(indices_of(planned))
+            batch["valid"] = torch.from_numpy(is_real & (rows == planned))
         return LoadedBatch(batch, problems)
 
     def _stand_in(
         self, bad: int, step: Step, context: BatchContext, problems: dict[int, str]
-    ) -> tuple[int, Sample]:
+    ) -> tuple[int, Samples]:
         for index in self._candidates(bad, step, context):
             if index not in problems:
-                (choices,) = context.choices(np.array([index]))
                 try:
-                    return index, make_sample(self.reader, index, context, choices)
+                    return index, make_samples(
+                        self.reader, context.choices(np.array([index])), context
+                    )
                 except BadRecord as error:
                     problems[index] = str(error)
         raise DataError(
@@ -118,16 +114,12 @@ class Split:
         """They depend on the step, and not on who loads it. Those that it holds come last."""
         records = self.records
         same_bucket = (records.counts[step.bucket], partial(records.in_bucket, step.bucket))
-        lots = bits(key_of(context.key("stand-in"), bad), np.arange(_TRIES))
+        draws = bits(key_of(context.key("stand-in"), bad), np.arange(_TRIES))
         for count, pick in (same_bucket, (len(records), records.indices.take)):
-            places = lots % np.uint64(count) if count > _TRIES else np.argsort(lots[:count])
+            places = draws % np.uint64(count) if count > _TRIES else np.argsort(draws[:count])
             drawn = pick(places.astype(np.int64))
             in_step = np.isin(drawn, step.indices)
             yield from drawn[np.argsort(in_step, kind="stable")].tolist()
-
-
-def _planned(step: Step, rank: int) -> np.ndarray:
-    return np.where(step.indices[rank] == PADDING, step.indices[0, 0], step.indices[rank])
 
 
 def all_records(

@@ -12,9 +12,9 @@ from datamodules.datasets.selection import worth_opening
 from datamodules.datasets.split import Split, limited
 from datamodules.datasets.text import PromptDataset, PromptOptions
 from datamodules.errors import DataError, require
+from datamodules.imaging.geometry import View
 from datamodules.io.notices import notice
-from datamodules.load.geometry import View
-from datamodules.load.store import StoreReader
+from datamodules.load.readers.store import StoreReader
 from datamodules.plan.batching import Batching
 from datamodules.plan.dealing import BucketedRecords, Records
 from datamodules.sources.fields import (
@@ -69,7 +69,7 @@ class StoreDataset(PromptDataset):
     @property
     def latent_shape(self) -> tuple[int, ...] | None:
         split = self.first_split
-        arrays = split.reader.record(split.records.indices[0]).image(0, None, View())
+        arrays = split.reader.image(split.records.indices[0], 0, None, View())
         if MOMENTS.name not in arrays:
             return arrays[LATENTS.name].shape if LATENTS.name in arrays else None
         channels, *grid = arrays[MOMENTS.name].shape

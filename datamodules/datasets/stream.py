@@ -1,6 +1,6 @@
 """A dataset's training steps as one group of ranks takes them, and the way back into them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +20,6 @@ from datamodules.plan.position import (
 from datamodules.plan.schedules import Schedule
 from datamodules.plan.steps import Plan
 
-_CORRECTED = "corrected"  # in a state, if its records were read with the corrections
-
 
 @dataclass(frozen=True)
 class TrainingStream:
@@ -30,7 +28,6 @@ class TrainingStream:
     fingerprint: Fingerprint
     restart_on_change: bool
     why_captions_may_differ: str
-    corrections: Sequence[str]  # how release 0.1.0 read this data differently
 
     @property
     def steps_per_epoch(self) -> int:
@@ -43,8 +40,7 @@ class TrainingStream:
         return plan[max(0, position.step - first_step) :]
 
     def save(self, position: Position) -> dict[str, Any]:
-        state = write_state(position, self.batching, self.fingerprint)
-        return state | {_CORRECTED: True} if self.corrections else state
+        return write_state(position, self.batching, self.fingerprint)
 
     def restore(self, state: Mapping[str, Any] | None) -> Position | None:
         """Where to go on from, with this stream's batching. None means from the beginning."""
@@ -59,14 +55,6 @@ class TrainingStream:
                 return None
             if self.why_captions_may_differ and CAPTIONS in found:
                 found += f"\n{self.why_captions_may_differ}"
-            if self.corrections and CAPTIONS in found and _CORRECTED not in state:
-                raise DataError(
-                    f"{changed}:\n{found}\nYour files may well be the same. This release corrects "
-                    f"how they are read: release 0.1.0 got other records, since "
-                    f"{', and '.join(self.corrections)}. To go on with the corrected records, pass "
-                    'on_data_change="restart" (--data.on_data_change restart), which keeps the '
-                    "weights and starts the data afresh. To finish on the old ones, use 0.1.0."
-                )
             raise DataError(
                 f'{changed}:\n{found}\nUndo that, or pass on_data_change="restart" '
                 "(--data.on_data_change restart) to keep the weights and start the data afresh. "

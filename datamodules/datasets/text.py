@@ -12,10 +12,10 @@ from datamodules.io.limits import Limits
 from datamodules.load.batch import is_batch_key
 from datamodules.load.transforms import PromptTransform, load_transform
 from datamodules.sources.filters import parse_filters
-from datamodules.sources.layouts.columns import chosen_columns
 from datamodules.sources.layouts.dataset import FROZEN_CAPTIONS
-from datamodules.sources.records import ReadOptions
+from datamodules.sources.reading import ReadOptions
 from datamodules.sources.table import TableSource, column_fields
+from datamodules.sources.tables.names import chosen_columns
 from datamodules.sources.wanted import Wanted
 from t2i_tokenizers.prompts import PromptTokenizer
 

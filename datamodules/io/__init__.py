@@ -1,1 +1,1 @@
-"""Storage, the cache, and the reading of text, configs and .npy files."""
+"""The one way to users' storage, and how it fails."""

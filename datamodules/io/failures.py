@@ -6,7 +6,10 @@ import math
 import random
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
+
+import tenacity
 
 from datamodules.errors import BadRecord, DataError
 
@@ -71,26 +74,34 @@ def as_bad_record(error: UnusableFile) -> BadRecord:
 
 def patiently(action: Callable[[], T], seconds: float) -> T:
     """Repeats the action while it raises Outage, with longer and longer pauses."""
-    try:
+    with suppress(Outage):  # nearly always, and it costs far less than tenacity's first attempt
         return action()
-    except Outage as error:
-        outage = error
-    began, pause = time.monotonic(), 0.01
-    while (waited := time.monotonic() - began) < seconds:
-        if waited > 1:
-            _warn_now_and_then(f"{outage} Trying again for up to {seconds:g} s.")
-        time.sleep(min(pause * _CHANCE.uniform(0.5, 1), seconds - waited))
-        pause = min(2 * pause, _LONGEST_PAUSE)
-        try:
-            return action()
-        except Outage as error:
-            outage = error
-    # No longer an Outage, or a caller that is patient too would wait all over again.
-    raise StorageError(
-        f"{outage} It has been unreachable for {seconds:g} s. Mend the storage and resume, or "
-        "raise retry_seconds to wait longer.",
-        outage.cause,
-    ) from outage
+
+    def warn(state: tenacity.RetryCallState) -> None:
+        if state.outcome and (state.seconds_since_start or 0) > 1:
+            _warn_now_and_then(f"{state.outcome.exception()} Trying again for up to {seconds:g} s.")
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(Outage),
+        wait=_pause,
+        stop=tenacity.stop_after_delay(seconds),
+        before_sleep=warn,
+        reraise=True,
+    )
+    try:
+        return retrying(action)
+    except Outage as outage:
+        # No longer an Outage, or a caller that is patient too would wait all over again.
+        raise StorageError(
+            f"{outage} It has been unreachable for {seconds:g} s. Mend the storage and resume, or "
+            "raise retry_seconds to wait longer.",
+            outage.cause,
+        ) from outage
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    longest = tenacity.wait_exponential(0.01, max=_LONGEST_PAUSE)(state)
+    return longest * _CHANCE.uniform(0.5, 1)
 
 
 def _warn_now_and_then(message: str) -> None:

@@ -12,11 +12,11 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from datamodules.io.clients.base import Refused
 from datamodules.io.failures import RETRY_SECONDS, MissingFile, UnusableFile, while_away
 from datamodules.io.local import LocalFile
 from datamodules.io.notices import notice
-from datamodules.io.remote import RemoteFile, Servers
+from datamodules.io.remote.client import Refused
+from datamodules.io.remote.files import RemoteFile, Servers
 from datamodules.io.threads import REQUESTS_AT_ONCE, map_in_threads
 from datamodules.io.urls import Url, is_url, is_web_link
 from datamodules.io.versions import Version
@@ -111,7 +111,22 @@ class DataPath:
         """How many reads of files like this one are worth making at once."""
         if (remote := self.remote) is None:
             return 0
-        return _DOWNLOADS_AT_ONCE if remote.goes_whole else REQUESTS_AT_ONCE
+        return _DOWNLOADS_AT_ONCE if remote.is_downloaded else REQUESTS_AT_ONCE
+
+    @property
+    def is_read_by_range(self) -> bool:
+        """Whether it stays on a server, which gives any part of it."""
+        return (remote := self.remote) is not None and not remote.is_downloaded
+
+    @property
+    def lists_versions(self) -> bool:
+        """Whether a folder's listing tells its files' versions. A web server's does not."""
+        return not is_web_link(self.text)
+
+    def seen_from(self, folder: "DataPath") -> str:
+        """What `folder / ...` takes to get here: a relative path, where there is one."""
+        is_near = not (self.url or folder.url) or self.text.startswith(f"{folder}/")
+        return os.path.relpath(self.text, folder.text) if is_near else self.text
 
     def normalized(self) -> "DataPath":
         """Without any `..`."""
@@ -188,6 +203,21 @@ class DataPath:
     def read(self, offset: int = 0, length: int = -1, *, most: int | None = None) -> bytes:
         """A range of a file; by default, all of it. A file of over `most` bytes is TooLarge."""
         return self._file.read(offset, length, most)
+
+    def read_with_version(self, offset: int, length: int) -> tuple[bytes, Version]:
+        """A range of a file that `is_read_by_range`."""
+        assert self.remote is not None
+        return self.remote.get(offset, length)
+
+    def read_of(self, version: Version | None, offset: int, length: int) -> bytes:
+        """A range of a remote file, which must still have that version."""
+        assert self.remote is not None
+        return self.remote.read_of(version, offset, length)
+
+    def discard_copy(self) -> None:
+        """Removes a remote file's copy from the cache."""
+        if remote := self.remote:
+            remote.discard_copy()
 
     def map(self) -> pa.Buffer:
         """A file's bytes, memory-mapped with no file handle open. A remote one is downloaded."""

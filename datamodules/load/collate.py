@@ -8,13 +8,11 @@ import torch
 
 from datamodules.load.context import BatchContext
 from datamodules.load.latents import is_sampled, sample_latents
-from datamodules.load.readers import Reader
-from datamodules.load.sample import Sample
+from datamodules.load.readers.base import Reader
+from datamodules.load.sample import Samples
 from datamodules.load.transforms import TransformError
 from datamodules.sources.fields import DECODED, MOMENTS, ArrayField
 from datamodules.store.shards import BFLOAT16, as_array, as_tensor
-
-Rows = dict[str, list[Any]]  # samples, by batch key
 
 
 class Buffers(Protocol):
@@ -35,11 +33,7 @@ def converted(tensor: torch.Tensor, dtype: torch.dtype, buffers: Buffers) -> tor
 
 
 class Collator:
-    """Copies samples into a batch.
-
-    One that was decoded is copied as it comes, so that only one is in memory at a time. Views of a
-    store cost nothing to hold, and are copied together, with no Python in between.
-    """
+    """Copies samples into a batch as they come, so that one decoded image is held at a time."""
 
     def __init__(self, reader: Reader, context: BatchContext, rows: int, buffers: Buffers) -> None:
         self._reader, self._context, self._rows, self._buffers = reader, context, rows, buffers
@@ -50,17 +44,10 @@ class Collator:
         if fields.has_prompts:
             self._lists |= {"prompts": []} if context.training else {"prompts": [], "captions": []}
         self._lists |= {column.key: [] for column in fields.columns if not column.dtype}
-        self._waiting: list[Sample] = []
         self._copied = 0
         self._ragged = {array.name for array in fields.text_arrays if array.is_ragged}
 
-    def add(self, sample: Sample) -> None:
-        self._waiting.append(sample)
-        if self._reader.decodes or len(self._waiting) == self._rows:
-            samples, self._waiting = self._waiting, []
-            self.add_rows({key: [own[key] for own in samples] for key in samples[0]})
-
-    def add_rows(self, rows: Rows) -> None:
+    def add(self, rows: Samples) -> None:
         first, added = self._copied, self._added_images(rows)
         self._copied += len(rows["text_dropped"])
         if first == 0:
@@ -77,13 +64,13 @@ class Collator:
         for key, values in self._lists.items():
             values += rows[key]
 
-    def _added_images(self, rows: Rows) -> list[str]:
+    def _added_images(self, rows: Samples) -> list[str]:
         """By an image_transform."""
         if not self._context.augmentation.image_transform:
             return []
         return sorted(k for k in rows.keys() - self._fields.batch_arrays if k.startswith("images"))
 
-    def _check_like_the_first(self, rows: Rows, added: list[str]) -> None:
+    def _check_like_the_first(self, rows: Samples, added: list[str]) -> None:
         first = {
             k: out.shape[1] for k, out in self._arrays.items() if k not in self._fields.batch_arrays
         }
@@ -93,7 +80,7 @@ class Collator:
                 f"It added {first} to one, and {own} to another."
             )
 
-    def finish(self, indices: np.ndarray) -> dict[str, Any]:
+    def finish(self, rows: np.ndarray) -> dict[str, Any]:
         """The batch, with the keys that are cheaper to make for all rows at once."""
         batch: dict[str, Any] = self._tensors | self._lists
         batch["text_dropped"] = torch.from_numpy(np.array(batch["text_dropped"]))
@@ -101,17 +88,17 @@ class Collator:
             batch["input_ids"], batch["attention_mask"] = self._reader.tokenizer(batch["prompts"])
         for image in self._fields.images:
             if image.has(MOMENTS):
-                batch["latents" + image.suffix] = self._latents(image.suffix, indices)
+                batch["latents" + image.suffix] = self._latents(image.suffix, rows)
         return batch
 
-    def _latents(self, suffix: str, indices: np.ndarray) -> torch.Tensor:
+    def _latents(self, suffix: str, rows: np.ndarray) -> torch.Tensor:
         """They are sampled in float32, and have the type of the moments."""
         stored, scaling = self._tensors[MOMENTS.name + suffix], self._reader.latent_scaling
         moments = converted(stored, torch.float32, self._buffers).numpy()
         shape = (len(moments), moments.shape[1] // 2, *moments.shape[2:])
         latents = self._buffers.allocate(shape, torch.float32)
         key = self._context.key("noise" + suffix) if is_sampled(suffix, scaling) else None
-        sample_latents(moments, key, indices, scaling, latents.numpy())
+        sample_latents(moments, key, rows, scaling, latents.numpy())
         return converted(latents, stored.dtype, self._buffers)
 
     def _allocate(self, array: ArrayField, shape: tuple[int, ...]) -> torch.Tensor:

@@ -1,16 +1,17 @@
 """The random choices for the records of one batch.
 
-Each is a hash of the seed, the epoch, its purpose and the record. Checkpoints depend on the names
+Each is a hash of the seed, the epoch, its purpose and the row. Checkpoints depend on the names
 of the purposes: "top", "left", "flip", "caption", "drop", "noise", "stand-in",
 "prompt_transform" and "image_transform".
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.load.geometry import View
+from datamodules.imaging.geometry import View
 from datamodules.load.transforms import ImageTransform, PromptTransform
 from datamodules.plan.buckets import Size
 from datamodules.plan.draws import key_of, uniform
@@ -33,11 +34,15 @@ class Augmentation:
 
 
 class Choices(NamedTuple):
-    """What chance did to one record. Outside training, nothing."""
+    """What chance did to some rows. Outside training, nothing."""
 
-    view: View = View()
-    caption: float | None = None  # in [0, 1), to choose among its captions
-    dropped: bool = False
+    rows: np.ndarray
+    views: list[View]
+    captions: np.ndarray | None  # draws in [0, 1), to choose among each record's captions
+    dropped: list[bool]
+
+    def part(self, at: slice) -> "Choices":
+        return Choices._make(None if values is None else values[at] for values in self)
 
 
 @dataclass(frozen=True)
@@ -52,24 +57,23 @@ class BatchContext:
     def key(self, purpose: str) -> int:
         return key_of(self.augmentation.seed, self.epoch, purpose)
 
-    def choices(self, indices: np.ndarray) -> list[Choices]:
-        """For many records at once, which is far cheaper than for each by itself."""
-        if not self.training:
-            return [Choices()] * len(indices)
+    def draw(self, purpose: str, rows: np.ndarray) -> np.ndarray:
+        return uniform(self.key(purpose), rows)
 
-        def draw(purpose: str) -> list[float]:
-            return uniform(self.key(purpose), indices).tolist()
+    def choices(self, rows: np.ndarray) -> Choices:
+        """For a whole batch at once, which is far cheaper than for each row by itself."""
+        draw = partial(self.draw, rows=rows)
 
         def happens(purpose: str, probability: float) -> list[bool]:
-            if not probability:
-                return [False] * len(indices)
-            return [lot < probability for lot in draw(purpose)]
+            is_possible = self.training and probability
+            return (draw(purpose) < probability).tolist() if is_possible else [False] * len(rows)
 
         flips = happens("flip", self.augmentation.hflip)
-        if self.augmentation.random_crop:
-            views = list(map(View, zip(draw("top"), draw("left"), strict=True), flips))
+        if self.training and self.augmentation.random_crop:
+            places = zip(draw("top").tolist(), draw("left").tolist(), strict=True)
+            views = list(map(View, places, flips))
         else:
             centred = (View(flip=False), View(flip=True))
             views = [centred[flip] for flip in flips]
         dropped = happens("drop", self.augmentation.null_text_ratio)
-        return list(map(Choices, views, draw("caption"), dropped))
+        return Choices(rows, views, draw("caption") if self.training else None, dropped)

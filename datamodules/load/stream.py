@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from datamodules.errors import DataError, require
+from datamodules.imaging.decode import Decoded, decode
+from datamodules.imaging.geometry import View
 from datamodules.io.limits import Limits
 from datamodules.load.batch import Batch
-from datamodules.load.decode import Decoded, decode
-from datamodules.load.geometry import View
-from datamodules.load.images import fitted
+from datamodules.load.readers.images import fitted
 from datamodules.plan.buckets import Buckets, BucketSpec
 from datamodules.sources.layouts.dataset import as_picture
 

@@ -12,7 +12,6 @@ import torch
 
 from datamodules.errors import gist, require
 from datamodules.load.objects import load_object
-from datamodules.plan.draws import key_of
 
 _GLOBAL_GENERATORS = threading.RLock()
 
@@ -46,7 +45,7 @@ def load_transform(given: Any, option: str) -> Any:
 class TransformCall:
     """What it takes to run transforms on one record."""
 
-    key: Callable[[str], int]  # of the draws for a purpose, in this epoch
+    seed: Callable[[str], int]  # for a purpose, of this row in this epoch
     training: bool
     index: int
     columns: Mapping[str, Any]
@@ -69,7 +68,7 @@ class TransformCall:
     @contextmanager
     def _running(self, option: str) -> Iterator[TransformContext]:
         try:
-            with _seeded(key_of(self.key(option), self.index)) as rng:
+            with _seeded(self.seed(option)) as rng:
                 yield TransformContext(rng, self.training, self.index, self.columns)
         except Exception as error:
             cause = f"{type(error).__name__}: {gist(error)}"

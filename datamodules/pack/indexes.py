@@ -1,6 +1,7 @@
 """From the pack's database to the store's indexes and store.json, a record at a time."""
 
 import hashlib
+import json
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from datamodules.pack.database import PackDatabase, Place
 from datamodules.pack.items import EXTRAS, DatasetItems
 from datamodules.runtime.bad_records import allowance, too_many_bad
 from datamodules.sources.fields import REFERENCE, TARGETS, ColumnField
-from datamodules.sources.table import TableSource
+from datamodules.sources.tables.records import CELLS
 from datamodules.store.info import PROMPTS, StoreInfo, records_schema
 from datamodules.store.writer import StoreWriter
 from t2i_tokenizers.latents import LatentScaling
@@ -56,7 +57,7 @@ class Indexer:
             preprocessing=items.preprocessing,
             recipe=recipe | ({"left_out": self.left_out} if self.left_out else {}),
             columns={own.key: {"kind": own.kind, "shape": own.shape} for own in self._columns},
-            has_weights=self._has_weights,
+            has_weights=items.first.source.has_weights,
             arrays=sorted({key for own in items.encoders for key in own.gives} - _OF_VERSION_1),
             latent_form=_latent_form(items.latent_scaling),
             has_extra_images=any(own.name not in (*TARGETS, REFERENCE) for own in items.images),
@@ -66,11 +67,6 @@ class Indexer:
     def _columns(self) -> tuple[ColumnField, ...]:
         return self.items.first.source.fields.columns
 
-    @property
-    def _has_weights(self) -> bool:
-        source = self.items.first.source
-        return isinstance(source, TableSource) and source.has_weights
-
     def _write_split(self, name: str) -> dict[str, Any]:
         split, digest = self.items.splits[name], hashlib.sha256()
         groups, files = split.source.groups(), split.source.files()
@@ -78,6 +74,8 @@ class Indexer:
 
         def rows() -> Iterator[dict[str, Any]]:
             for record in self._stored(name):
+                for key in (CELLS + own.key for own in self._columns if own.kind == "json"):
+                    record[key] = json.dumps(record[key])
                 index, places = record["index"], list(map(self.database.place, record["images"]))
                 digest.update(record["hash"].encode())
                 yield record | {
@@ -91,7 +89,7 @@ class Indexer:
 
         return {
             "index": self.writer.add_table(
-                records_schema(self._columns, self._has_weights), rows()
+                records_schema(self._columns, split.source.has_weights), rows()
             ),
             "records": len(split.source),
             "digest": digest.hexdigest(),

@@ -24,7 +24,7 @@ from datamodules.pack.records import RecordToPack
 from datamodules.plan.buckets import Size
 from datamodules.plan.dealing import BucketedRecords
 from datamodules.sources.fields import LATENTS, MOMENTS, PIXELS, REFERENCE, ImageField, Text
-from datamodules.sources.records import CELLS, WEIGHTS
+from datamodules.sources.tables.records import CELLS, WEIGHTS
 from t2i_tokenizers.encoder import Encoder
 from t2i_tokenizers.latents import LatentScaling
 from t2i_tokenizers.text_encoder import TextEncoder
@@ -127,7 +127,10 @@ class DatasetItems:
                 own = RecordToPack(self.splits[name], index)
                 texts, weights = self._texts(name, own)
                 images, (row["height"], row["width"]) = self._image_keys(own)
-                row["label"], cells = own.record.label, _cells(own.record.columns, weights)
+                row["label"], cells = (
+                    own.source.label(index),
+                    _cells(own.source.columns(index), weights),
+                )
         except BadRecord as error:
             return row | {"images": [], "texts": [], "prompts": [], "problem": str(error)}
         encoders = signature(self.text_encoders, self.settings)

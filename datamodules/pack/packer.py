@@ -102,7 +102,7 @@ def _keep_encoders(root: Path, items: DatasetItems) -> None:
 def _shard_maker(items: DatasetItems, writer: StoreWriter, cores: int) -> ShardMaker:
     options = items.dataset.options
     threads = min(cores, 8) if options.num_workers is None else options.num_workers
-    threads = max(threads, 16) if items.first.reader.is_remote else threads
+    threads = max(threads, 16) if items.first.source.is_remote else threads
     return ShardMaker(items, writer, options.batch_size, threads)
 
 

@@ -15,7 +15,7 @@ from datamodules.datasets.features import JDBOptions, MSCOCOOptions
 from datamodules.datasets.images import ImageOptions, PairOptions
 from datamodules.datasets.split import Split
 from datamodules.errors import BadRecord, DataError, gist
-from datamodules.io.configs import data_section
+from datamodules.io.files.configs import data_section
 from datamodules.io.urls import hide_in_options
 from datamodules.pack.encoders import Settings
 from datamodules.pack.hashing import hash_records, hashing_tasks

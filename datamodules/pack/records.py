@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from datamodules.datasets.split import Split
-from datamodules.load.context import BatchContext, Choices
-from datamodules.load.geometry import View
-from datamodules.load.readers import ImageOrigin, drawn_caption
-from datamodules.load.sample import make_sample, transformed
+from datamodules.imaging.geometry import View
+from datamodules.load.context import BatchContext
+from datamodules.load.readers.base import ImageOrigin
+from datamodules.load.sample import drawn_captions, make_samples, transformed
 from datamodules.sources.fields import DECODED, PIXELS, ImageField, Text
 
 
@@ -16,34 +16,34 @@ class RecordToPack:
     """An image_transform runs once, as it does outside training."""
 
     def __init__(self, split: Split, index: int) -> None:
-        self._split, self._index, self.record = split, index, split.reader.record(index)
+        self.source, self.index, self._reader = split.source, index, split.reader
         self._context = BatchContext(split.alone(index).size, 0, False, split.augmentation)
+        self._has_transform = split.augmentation.image_transform is not None
 
     def image_fields(self) -> list[ImageField]:
         """With those that the transform adds."""
-        fields = list(self._split.source.fields.images)
-        if self._split.augmentation.image_transform:
-            own = [PIXELS.name + field.suffix for field in fields]
-            for key, pixels in sorted(self._transformed(False).items()):
-                if key not in own:
-                    fields.append(
-                        ImageField(key.removeprefix("images_"), DECODED, len(pixels) == 1)
-                    )
+        fields = list(self.source.fields.images)
+        declared = [PIXELS.name + field.suffix for field in fields]
+        for key, pixels in sorted(self._transformed(False).items()) if self._has_transform else ():
+            if key not in declared:
+                fields.append(ImageField(key.removeprefix("images_"), DECODED, len(pixels) == 1))
         return fields
 
     def image(self, field: ImageField, flip: bool) -> dict[str, np.ndarray]:
-        own = self._split.source.fields.images
-        slot = own.index(field) if field in own else 0
-        arrays = self.record.image(slot, self._context.size, View(flip=flip))
-        if self._split.augmentation.image_transform:
+        declared = self.source.fields.images
+        slot = declared.index(field) if field in declared else 0
+        arrays = self._reader.image(self.index, slot, self._context.size, View(flip=flip))
+        if self._has_transform:
             arrays[PIXELS.name] = self._transformed(flip)[PIXELS.name + field.suffix]
         return arrays
 
     def origins(self, fields: list[ImageField], flip: bool) -> list[ImageOrigin]:
         """Nothing tells when a transform changes, so its images are known by their pixels."""
-        slots = range(len(self._split.source.fields.images))
-        origins = [self.record.image_origin(slot, self._context.size) for slot in slots]
-        if not self._split.augmentation.image_transform:
+        slots = range(len(self.source.fields.images))
+        origins = [
+            self._reader.image_origin(self.index, slot, self._context.size) for slot in slots
+        ]
+        if not self._has_transform:
             return origins
         origins += [origins[0]] * (len(fields) - len(origins))
         images = self._transformed(flip)
@@ -54,20 +54,21 @@ class RecordToPack:
 
     def texts(self, variants: int | None) -> tuple[list[Text], list[float] | None]:
         """(captions, their weights). The variants are the captions of so many epochs' training."""
-        reader, record, index = self._split.reader, self.record, self._index
+        texts, indices = self._reader.all_texts(self.index), np.array([self.index])
         if not variants:
-            texts = map(record.text, range(record.caption_count))
-            own = [transformed(text, reader, index, self._context) for text in texts]
-            return own, record.caption_weights
-        own = []
+            weights = self.source.caption_weights(self.index)
+            return [self._caption(text, self._context) for text in texts], weights
+        drawn = []
         for epoch in range(variants):
             context = replace(self._context, epoch=epoch, training=True)
-            (choices,) = context.choices(np.array([index]))
-            text = record.text(drawn_caption(record, choices.caption or 0.0))
-            own.append(transformed(text, reader, index, context))
-        return own, None
+            (number,) = drawn_captions(self.source, indices, context.draw("caption", indices))
+            drawn.append(self._caption(texts[number], context))
+        return drawn, None
+
+    def _caption(self, text: Text, context: BatchContext) -> Text:
+        return text._replace(prompt=transformed(text.prompt, self.source, self.index, context))
 
     def _transformed(self, flip: bool) -> dict[str, np.ndarray]:
-        choices = Choices(View(flip=flip))
-        sample = make_sample(self._split.reader, self._index, self._context, choices)
-        return {key: value for key, value in sample.items() if key.startswith(PIXELS.name)}
+        choices = self._context.choices(np.array([self.index]))._replace(views=[View(flip=flip)])
+        samples = make_samples(self._reader, choices, self._context)
+        return {key: values[0] for key, values in samples.items() if key.startswith(PIXELS.name)}

@@ -9,7 +9,8 @@ from datamodules.plan.batching import Batching
 from datamodules.plan.buckets import Buckets, Size
 from datamodules.plan.draws import key_of, permutation
 from datamodules.plan.quotas import step_quotas
-from datamodules.plan.steps import PADDING, Plan, cut_into_steps, join
+from datamodules.plan.rows import PADDING
+from datamodules.plan.steps import Plan, cut_into_steps, join
 
 _BLOCK = 4096  # records
 

@@ -7,8 +7,8 @@ from typing import overload
 import numpy as np
 
 from datamodules.plan.buckets import Size
+from datamodules.plan.rows import PADDING, indices_of
 
-PADDING = -1
 STEP = np.dtype(
     [
         *(("start", np.int64), ("length", np.int32), ("bucket", np.uint16)),
@@ -19,17 +19,30 @@ STEP = np.dtype(
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    indices: np.ndarray  # (ranks, batch size); outside training, PADDING evens out the ranks
+    rows: np.ndarray  # (ranks, batch size)
     size: Size | None  # None where records have no buckets
     bucket: int
     source: int  # in a mix, the source's position
     epoch: int  # keys the random draws; in a mix, it follows the source's own passes
 
+    @property
+    def indices(self) -> np.ndarray:
+        """The record in each row, or -1 for padding."""
+        return indices_of(self.rows)
+
+    def rows_of(self, rank: int) -> tuple[np.ndarray, np.ndarray]:
+        """(a rank's rows, with repeats of the step's own in place of padding; which are real)."""
+        rows, is_real = self.rows[rank].copy(), self.rows[rank] != PADDING
+        if not is_real.all():
+            real = rows[is_real] if is_real.any() else self.rows[self.rows != PADDING][:1]
+            rows[~is_real] = np.resize(real, np.count_nonzero(~is_real))
+        return rows, is_real
+
 
 @dataclass(frozen=True, eq=False)
 class Plan(Sequence[Step]):
-    records: np.ndarray
-    table: np.ndarray  # a STEP for each step, pointing into `records`
+    rows: np.ndarray
+    table: np.ndarray  # a STEP for each step, pointing into `rows`
     world_size: int
 
     def __len__(self) -> int:
@@ -43,15 +56,15 @@ class Plan(Sequence[Step]):
         if isinstance(at, slice | np.ndarray):
             return replace(self, table=self.table[at])
         start, length, bucket, height, width, source, epoch = self.table[at].item()
-        indices = np.array(self.records[start : start + length], np.int64)
+        rows = np.array(self.rows[start : start + length], np.int64)
         size = (height, width) if height else None
-        return Step(indices.reshape(self.world_size, -1), size, bucket, source, epoch)
+        return Step(rows.reshape(self.world_size, -1), size, bucket, source, epoch)
 
     def delivered(self) -> np.ndarray:
-        """The records of all steps, end to end."""
+        """The rows of all steps, end to end."""
         lengths = self.table["length"]
         shifts = self.table["start"] - (np.cumsum(lengths) - lengths)
-        return self.records[np.repeat(shifts, lengths) + np.arange(lengths.sum())]
+        return self.rows[np.repeat(shifts, lengths) + np.arange(lengths.sum())]
 
     def delivered_sizes(self) -> np.ndarray:
         """For each record of `delivered`, the (height, width) of its step."""
@@ -70,13 +83,13 @@ class Plan(Sequence[Step]):
 
 
 def cut_into_steps(
-    records: np.ndarray, buckets: np.ndarray, lengths: np.ndarray, world_size: int
+    rows: np.ndarray, buckets: np.ndarray, lengths: np.ndarray, world_size: int
 ) -> Plan:
     """Steps of these buckets and lengths, with no size yet."""
     table = np.zeros(len(buckets), STEP)
     table["start"], table["length"] = np.cumsum(lengths) - lengths, lengths
     table["bucket"] = buckets
-    return Plan(records, table, world_size)
+    return Plan(rows, table, world_size)
 
 
 def join(plans: Sequence[Plan]) -> Plan:
@@ -84,6 +97,6 @@ def join(plans: Sequence[Plan]) -> Plan:
     if len(plans) == 1:
         return plans[0]
     table = np.concatenate([plan.table for plan in plans])
-    offsets = np.cumsum([0] + [len(plan.records) for plan in plans[:-1]])
+    offsets = np.cumsum([0] + [len(plan.rows) for plan in plans[:-1]])
     table["start"] += np.repeat(offsets, [len(plan) for plan in plans])
-    return Plan(np.concatenate([plan.records for plan in plans]), table, plans[0].world_size)
+    return Plan(np.concatenate([plan.rows for plan in plans]), table, plans[0].world_size)

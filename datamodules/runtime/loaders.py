@@ -14,10 +14,10 @@ from datamodules.datasets.base import Dataset
 from datamodules.datasets.split import LoadedBatch, Split
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError
-from datamodules.io.arrays import mark_arrays_used
+from datamodules.io.cache.arrays import mark_arrays_used
+from datamodules.io.remote.files import remembering
 from datamodules.load.batch import Batch
 from datamodules.load.collate import Buffers, converted
-from datamodules.load.readers import Record
 from datamodules.plan.steps import Plan, Step
 from datamodules.runtime import ranks
 from datamodules.runtime.bad_records import BadRecordCounter
@@ -53,9 +53,9 @@ class _LoadStep:
     float_type: torch.dtype | None
 
     def __call__(self, task: Task, buffers: Buffers) -> LoadedBatch:
-        step, fetched = task.step, self.read_ahead.take(task, self._fetches) if task.window else ()
-        split = self.splits[step.source]
-        loaded = split.load(step, self.rank, self.training, buffers, fetched=fetched)
+        step = task.step
+        with remembering(self.read_ahead.take(task, self._fetches) if task.window else None):
+            loaded = self.splits[step.source].load(step, self.rank, self.training, buffers)
         if self.is_mix:
             loaded.batch["source"] = torch.full_like(loaded.batch["indices"], step.source)
         for key, value in loaded.batch.items():
@@ -63,9 +63,9 @@ class _LoadStep:
                 loaded.batch[key] = converted(value, self.float_type, buffers)
         return loaded
 
-    def _fetches(self, step: Step) -> list[Callable[[], Record]]:
+    def _fetches(self, step: Step) -> list[Callable[[], None]]:
         split = self.splits[step.source]
-        return split.fetches(step, self.rank, self.training) if split.reader.is_remote else []
+        return split.fetches(step, self.rank, self.training) if split.source.is_remote else []
 
 
 class BatchFetcher:
@@ -82,7 +82,7 @@ class BatchFetcher:
     ) -> None:
         """`deliver` is applied to each batch, in the consumer's thread."""
         has_transforms = any(split.augmentation.has_transforms for split in splits.values())
-        self._is_remote = any(split.reader.is_remote for split in splits.values())
+        self._is_remote = any(split.source.is_remote for split in splits.values())
         count, processes = dataset.options.num_workers, True
         if count is None:
             decodes = any(split.reader.decodes for split in splits.values())

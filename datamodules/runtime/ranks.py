@@ -16,12 +16,12 @@ from tqdm import tqdm
 
 from datamodules.datasets.base import Dataset
 from datamodules.errors import DataError
-from datamodules.io.indexes import bundled
+from datamodules.io.cache.indexes import bundled
 from datamodules.io.threads import SHARDS_AT_ONCE, map_in_threads
 from datamodules.plan.position import CAPTIONS, differences
 from datamodules.runtime.cores import core_count, own_cores
 from datamodules.runtime.torch_private import default_store
-from datamodules.sources.indexing import FileToIndex
+from datamodules.sources.index.building import FileToIndex
 
 T = TypeVar("T")
 

@@ -7,11 +7,13 @@ the undecoded records of a few steps, and nothing is written to a disk.
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from threading import Lock
 from typing import NamedTuple
 
+from datamodules.errors import BadRecord
+from datamodules.io.remote.files import Answers, remembering
 from datamodules.io.threads import REQUESTS_AT_ONCE, Threads
-from datamodules.load.readers import Record
 from datamodules.plan.steps import Plan, Step
 
 _RECORDS_AHEAD = 64  # of the step that is being loaded
@@ -44,15 +46,13 @@ class ReadAhead:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
 
-    def take(
-        self, task: Task, fetches: Callable[[Step], list[Callable[[], Record]]]
-    ) -> list[Future[Record]]:
-        """The task's own records. It starts on those of the rest of its window."""
+    def take(self, task: Task, fetches: Callable[[Step], list[Callable[[], None]]]) -> Answers:
+        """What was fetched for the task's own step. It starts on the rest of its window."""
         assert task.window is not None
         with _LOCKS.setdefault(os.getpid(), Lock()):
             if self._process != os.getpid():
                 self._process, self._threads = os.getpid(), Threads(REQUESTS_AT_ONCE)
-                self._waiting: dict[int, list[Future[Record]]] = {}
+                self._waiting: dict[int, tuple[Answers, list[Future[None]]]] = {}
                 self._sweep, self._furthest = task.sweep, -1
             if task.sweep != self._sweep:
                 self._abandon()
@@ -60,9 +60,14 @@ class ReadAhead:
             own = min(task.window)
             for number, step in task.window.items():
                 if number > self._furthest or (number == own and own not in self._waiting):
-                    self._waiting[number] = list(map(self._threads.submit, fetches(step)))
+                    answers: Answers = {}
+                    futures = [self._threads.submit(_fetch, own, answers) for own in fetches(step)]
+                    self._waiting[number] = answers, futures
             self._furthest = max(self._furthest, *task.window)
-            return self._waiting.pop(own)
+            answers, futures = self._waiting.pop(own)
+        for future in futures:
+            future.result()
+        return answers
 
     def close(self) -> None:
         with _LOCKS.setdefault(os.getpid(), Lock()):
@@ -73,6 +78,11 @@ class ReadAhead:
 
     def _abandon(self) -> None:
         waiting, self._waiting = self._waiting, {}
-        for futures in list(waiting.values()):
+        for _, futures in list(waiting.values()):
             for future in futures:
                 future.cancel()
+
+
+def _fetch(fetch: Callable[[], None], answers: Answers) -> None:
+    with remembering(answers), suppress(BadRecord):  # loading meets that again, and stands in
+        fetch()

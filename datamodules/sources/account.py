@@ -20,8 +20,6 @@ class Account:
     left_out: dict[str, LeftOut] = field(default_factory=dict)  # by reason
     notes: list[str] = field(default_factory=list)  # what else the user should know
     other_splits: list[str] = field(default_factory=list)  # that lie beside the one that was read
-    # What release 0.1.0 did instead, where that gave other records. Its checkpoints are told.
-    corrections: list[str] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Account":
@@ -45,15 +43,11 @@ class Account:
     def found_split(self, name: str) -> None:
         _add(self.other_splits, name)
 
-    def corrected(self, fault: str) -> None:
-        _add(self.corrections, fault)
-
     def add(self, other: "Account") -> None:
         for reason, own in other.left_out.items():
             self.leave_out(reason, *own.examples, remedy=own.remedy, count=own.count)
         _add(self.notes, *other.notes)
         _add(self.other_splits, *other.other_splits)
-        _add(self.corrections, *other.corrections)
 
 
 def _add(texts: list[str], *more: str) -> None:

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError
-from datamodules.io.arrays import kept
+from datamodules.io.cache.arrays import kept
 from datamodules.io.failures import UnusableFile
+from datamodules.io.files.text import head, read_text
 from datamodules.io.limits import Limits
 from datamodules.io.storage import DataPath
-from datamodules.io.text import head, read_text
 from datamodules.sources.source import Source
 
 _HEADING = "# Files for exclude=, found by t2i check"

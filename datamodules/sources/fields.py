@@ -79,12 +79,13 @@ class ColumnField:
 
     key: str
     column: str
-    kind: str  # "bool", "int" or "float" become tensors; "text" and "texts" stay in a list
+    kind: str  # "text", "texts" and "json" stay in a list; the others become tensors
     shape: tuple[int, ...] = ()
 
     @property
     def dtype(self) -> str | None:
-        return {"bool": "bool", "int": "int64", "float": "float32"}.get(self.kind)
+        types = {"bool": "bool", "int": "int64", "float": "float32", "double": "float64"}
+        return types.get(self.kind)
 
 
 @dataclass(frozen=True)

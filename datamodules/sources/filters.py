@@ -8,17 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from datamodules.errors import DataError, gist, require
 
-_COMPARISONS = {
-    **dict.fromkeys(("=", "=="), "equal"),
-    "!=": "not_equal",
-    "<": "less",
-    "<=": "less_equal",
-    ">": "greater",
-    ">=": "greater_equal",
-}
+_COMPARISONS = ("=", "==", "!=", "<", "<=", ">", ">=")
 _OPERATORS = (*_COMPARISONS, "in", "not in")
 
 
@@ -31,17 +25,17 @@ class Condition(NamedTuple):
         shown = self.values[0] if self.operator in _COMPARISONS else self.values[:5]
         return str([self.column, self.operator, shown])
 
-    def holds(self, cells: pa.ChunkedArray) -> np.ndarray:
+    def holds(self, cells: pa.Array) -> np.ndarray:
         """It never holds for a null."""
-        if self.operator in _COMPARISONS:
-            found = pc.call_function(_COMPARISONS[self.operator], [cells, self.values[0]])
-            return found.fill_null(False).to_numpy()
         values = pa.array(self.values, None if self.values else cells.type)
         if pa.types.is_floating(values.type) or pa.types.is_floating(cells.type):
             cells, values = (each.cast(pa.float64(), safe=False) for each in (cells, values))
-        found = pc.is_in(cells, values)
-        found = found if self.operator == "in" else pc.invert(found)
-        return pc.and_(pc.is_valid(cells), found).to_numpy()
+        value = values[0] if self.operator in _COMPARISONS else values
+        condition = pq.filters_to_expression([("cell", self.operator, value)])
+        rows = pa.table({"cell": cells, "row": np.arange(len(cells))})
+        holds = np.zeros(len(cells), bool)
+        holds[rows.filter(condition & pc.field("cell").is_valid())["row"].to_numpy()] = True
+        return holds
 
 
 Filters = list[list[Condition]]  # a record passes if all conditions of any one list hold

@@ -3,24 +3,26 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from datamodules.errors import DataError
-from datamodules.io.arrays import shared
+from datamodules.imaging.headers import Picture
+from datamodules.io.cache.arrays import shared
 from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath
 from datamodules.io.witnesses import Witnesses, sampled
 from datamodules.sources.account import Account
-from datamodules.sources.containers import Outdated
-from datamodules.sources.fields import DECODED, SINGLE, Fields, ImageField
+from datamodules.sources.fields import DECODED, REFERENCE, SINGLE, Fields, ImageField
 from datamodules.sources.filters import Condition
-from datamodules.sources.headers import Picture
-from datamodules.sources.indexed import IndexedFile
-from datamodules.sources.sizes import MISSING, sizes_of
-from datamodules.sources.table import TableSource, joined, number_values
+from datamodules.sources.index.containers import Outdated
+from datamodules.sources.index.mapped import FIRST_IMAGE, ImageColumn, IndexedFile
+from datamodules.sources.index.sizes import MISSING, sizes_of
+from datamodules.sources.keys import combined
+from datamodules.sources.table import TableSource, number_values
 
 SIDES = ("height", "width")  # in filters, these are the image's own
 
@@ -28,16 +30,26 @@ SIDES = ("height", "width")  # in filters, these are the image's own
 class ImageSource(TableSource):
     def __init__(self, indexes: Sequence[IndexedFile], found: Account | None = None) -> None:
         super().__init__(indexes, found)
-        first = indexes[0]
+        first = max(indexes, key=lambda indexed: indexed.info.most_references)
         for indexed in indexes:
             if _fields(indexed) != _fields(first):
                 raise DataError(
                     f"{first.name} and {indexed.name} cannot share batches: only one of them has "
                     "class labels or reference images. Train on them separately."
                 )
-        self.fields = _fields(first)
+        self.fields, self._columns = _fields(first), first.image_columns
         self.classes = sorted({name for indexed in indexes for name in indexed.info.classes})
+        self.is_remote = any(indexed.is_remote for indexed in indexes)
         self._witnesses = Witnesses(self._sampled_files())
+        for indexed in indexes if first.info.most_references else ():
+            counts = pc.list_value_length(indexed.column("references")).to_numpy()
+            for row in np.flatnonzero(counts != 1)[:1].tolist():
+                raise DataError(
+                    f"{indexed.name}, {indexed.info.unit} {indexed.table['number'][row]}: each "
+                    f"record "
+                    'needs one reference, or none may. Ignore them with columns={"ref_img_path": '
+                    '""}.'
+                )
 
     @property
     def account(self) -> Account:
@@ -51,8 +63,10 @@ class ImageSource(TableSource):
     def picture(self, index: int, slot: int) -> Picture:
         while True:
             indexed, row = self._locate(index)
+            ref = indexed.ref(row, self._columns[slot])
+            assert ref is not None
             try:
-                return indexed.fetch(indexed.ref(row, slot), self._witnesses)
+                return indexed.fetch(ref, self._witnesses)
             except Outdated:
                 self.indexes[bisect_right(self._starts, index) - 1] = indexed.renewed()
 
@@ -78,11 +92,12 @@ class ImageSource(TableSource):
     def stated_size(self, index: int) -> tuple[int, int]:
         """(height, width) by the manifest, or zeros."""
         indexed, row = self._locate(index)
-        return indexed.table["height"][row].as_py(), indexed.table["width"][row].as_py()
+        return indexed.images("height")[row].as_py(), indexed.images("width")[row].as_py()
 
     def describe(self, index: int, slot: int = 0) -> str:
         indexed, row = self._locate(index)
-        file = indexed.file_name(indexed.ref(row, slot))
+        ref = indexed.ref(row, self._columns[slot])
+        file = indexed.file_name(ref) if ref else "no such reference"
         if not indexed.info.unit:
             return file
         return f"{indexed.name}, {indexed.info.unit} {indexed.table['number'][row]}: {file}"
@@ -91,14 +106,13 @@ class ImageSource(TableSource):
         return super().usable() & ~self._absent()
 
     def files(self) -> list[pa.ChunkedArray]:
-        slots = range(len(self.fields.images))
-        return [joined([indexed.file_names(slot) for indexed in self.indexes]) for slot in slots]
+        return list(map(self._file_names, self._columns))
 
     def groups(self) -> np.ndarray:
         """Pairs are grouped by prompt, single images by file."""
         if self.fields.images[0].name != SINGLE:
             return super().groups()
-        return number_values(joined([indexed.file_names(0) for indexed in self.indexes]))
+        return number_values(self._file_names(FIRST_IMAGE))
 
     def sizes(self) -> np.ndarray:
         return self._measured[0]
@@ -109,7 +123,7 @@ class ImageSource(TableSource):
         sizes, is_absent = np.empty((len(self), 2), np.int32), np.zeros(len(self), bool)
         for start, indexed in zip(self._starts, self.indexes, strict=False):
             own = slice(start, start + len(indexed))
-            sizes[own] = sizes_of(indexed, self._witnesses)
+            sizes[own] = sizes_of(indexed, self._witnesses, FIRST_IMAGE)
             if indexed.info.partial:
                 is_absent[own] = sizes[own, 0] == MISSING
         if len(failed := np.flatnonzero((sizes[:, 0] <= 0) & ~is_absent)):
@@ -122,8 +136,16 @@ class ImageSource(TableSource):
 
     def _sampled_files(self) -> Iterator[DataPath]:
         for indexed, row in map(self._locate, sampled(len(self))):
-            refs = (indexed.ref(row, slot) for slot in range(len(self.fields.images)))
-            yield from (indexed.root / ref.path for ref in refs if ref.offset < 0)
+            refs = (indexed.ref(row, column) for column in self._columns)
+            yield from (indexed.root / ref.path for ref in refs if ref and ref.offset < 0)
+
+    def _file_names(self, column: ImageColumn) -> pa.ChunkedArray:
+        return pa.chunked_array(names for own in self.indexes for names in own.file_names(column))
+
+    def _keys(self) -> Iterator[np.ndarray]:
+        for indexed in self.indexes:
+            targets = map(indexed.keys, self._columns[: len(indexed.info.targets)])
+            yield from (reduce(combined, keys) for keys in zip(*targets, strict=True))
 
     def _absent(self) -> np.ndarray:
         if not any(indexed.info.partial for indexed in self.indexes):
@@ -134,11 +156,12 @@ class ImageSource(TableSource):
         if condition.column not in SIDES:
             return super()._records_that_meet(condition)
         sides = np.ascontiguousarray(self.sizes()[:, SIDES.index(condition.column)])
-        return condition.holds(pa.chunked_array([sides])) & (sides > 0)
+        return condition.holds(pa.array(sides)) & (sides > 0)
 
 
 def _fields(indexed: IndexedFile) -> Fields:
     info = indexed.info
-    images = [ImageField(name, DECODED) for name in info.images]
+    images = [ImageField(name, DECODED) for name in info.targets]
+    images += [ImageField(REFERENCE, DECODED, is_aligned=len(images) == 1)] * info.most_references
     images += [ImageField(name, DECODED, mask, True) for name, mask in info.extra_images.items()]
     return Fields(tuple(images), has_labels=bool(info.classes))

@@ -1,15 +1,18 @@
 """What every source offers."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from datamodules.io.cache.arrays import kept
 from datamodules.sources.account import Account
 from datamodules.sources.fields import Fields
 
 
-class Source(Protocol):
+class Source(ABC):
     """Records by position, with what is known of them without decoding any."""
 
     fields: Fields
@@ -19,24 +22,64 @@ class Source(Protocol):
     # Changes whenever its files or groups may. What is slow to work out from those is kept in the
     # cache under it, unless it is None.
     state: str | None = None
+    has_weights = False  # of the captions
+    is_remote = False  # its records should be fetched ahead
 
+    @abstractmethod
     def __len__(self) -> int: ...
 
     @property
+    @abstractmethod
     def account(self) -> Account:
         """What of the user's data is not used, and why."""
 
+    @abstractmethod
     def usable(self) -> np.ndarray:
         """For each record, False if it is known to be absent, or a filter leaves it out."""
 
+    @abstractmethod
     def describe(self, index: int, slot: int = 0) -> str:
         """Where the user finds this record, or one image of a pair."""
 
+    @abstractmethod
     def files(self) -> list[pa.ChunkedArray]:
         """Columns of the full names of each record's files, as `exclude` lists them."""
 
+    @abstractmethod
     def groups(self) -> np.ndarray:
         """A number for each record. Records that share one must not be split by `val_fraction`."""
 
+    @abstractmethod
+    def caption_counts(self, indices: np.ndarray) -> np.ndarray: ...
+
+    def keys(self) -> np.ndarray:
+        """Each record's key. Those that share one, as an image's five captions do, go by order."""
+        return kept("keys", self.state, None, lambda: self._filled(self._keys(), np.uint64))
+
     def sizes(self) -> np.ndarray | None:
         """The upright (height, width) of each record's image; 0 where that cannot be read."""
+        return None
+
+    def caption_weights(self, index: int) -> list[float] | None:
+        """None where all are equal."""
+        return None
+
+    def columns(self, index: int) -> dict[str, Any]:
+        """The extra columns, by batch key."""
+        return {}
+
+    def label(self, index: int) -> int:
+        """-1 where there is none."""
+        return -1
+
+    @abstractmethod
+    def _keys(self) -> Iterable[np.ndarray]:
+        """In pieces."""
+
+    def _filled(self, pieces: Iterable[np.ndarray], dtype: Any) -> np.ndarray:
+        """The pieces end to end, without holding them all twice."""
+        values, start = np.empty(len(self), dtype), 0
+        for piece in pieces:
+            values[start : start + len(piece)] = piece
+            start += len(piece)
+        return values

@@ -2,7 +2,7 @@
 
 import hashlib
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -12,17 +12,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError, gist
-from datamodules.io.arrays import MANY_RECORDS, kept, shared
+from datamodules.io.cache.arrays import MANY_RECORDS, kept, shared
 from datamodules.io.limits import check_record_count
 from datamodules.sources.account import EXAMPLES, Account
-from datamodules.sources.columns import as_type, column_field, value_of, with_nulls
 from datamodules.sources.fields import ColumnField, Fields
 from datamodules.sources.filters import Condition, Filters, kind_of, passing
-from datamodules.sources.indexed import IndexedFile
-from datamodules.sources.records import CELLS, WEIGHTS
+from datamodules.sources.index.mapped import IndexedFile
+from datamodules.sources.keys import hashes_of
+from datamodules.sources.source import Source
+from datamodules.sources.tables.cells import as_mask
+from datamodules.sources.tables.column_types import column_field, typed, value_of
+from datamodules.sources.tables.records import CELLS, WEIGHTS
 
 
-class TableSource:
+class TableSource(Source):
     """By itself, a source of prompts."""
 
     def __init__(self, indexes: Sequence[IndexedFile], found: Account | None = None) -> None:
@@ -31,7 +34,9 @@ class TableSource:
         self.indexes, self.limits, self.fields = list(indexes), indexes[0].limits, Fields(())
         self.name = indexes[0].name + (f" and {len(indexes) - 1} more" if indexes[1:] else "")
         self.layout = ", ".join(dict.fromkeys(indexed.info.layout for indexed in indexes))
-        self.digest = hashlib.sha256("".join(own.digest for own in indexes).encode()).hexdigest()
+        self.digest = hashlib.sha256(
+            "".join(own.info.digest for own in indexes).encode()
+        ).hexdigest()
         self.has_weights = WEIGHTS in indexes[0].table.column_names
         self._starts = [0, *accumulate(map(len, indexes))]
         check_record_count(self.name, len(self))
@@ -62,6 +67,10 @@ class TableSource:
         indexed, row = self._locate(index)
         return indexed.table["captions"][row].as_py()
 
+    def caption_counts(self, indices: np.ndarray) -> np.ndarray:
+        places = map(self._locate, indices.tolist())
+        return np.array([len(indexed.table["captions"][row]) for indexed, row in places])
+
     def caption_weights(self, index: int) -> list[float] | None:
         if not self.has_weights:
             return None
@@ -87,8 +96,11 @@ class TableSource:
         prompts = [pc.list_element(indexed.table["captions"], 0) for indexed in self.indexes]
         return number_values(joined(prompts))
 
-    def sizes(self) -> np.ndarray | None:
-        return None
+    def _keys(self) -> Iterator[np.ndarray]:
+        for indexed in self.indexes:
+            yield from (
+                hashes_of(pc.list_element(own, 0)) for own in indexed.table["captions"].chunks
+            )
 
     def apply(self, filters: Filters) -> None:
         if filters:
@@ -99,10 +111,8 @@ class TableSource:
     def declare_columns(self, fields: Sequence[ColumnField], indices: np.ndarray) -> None:
         """These records must have a value in each."""
         self.fields = replace(self.fields, columns=tuple(fields))
-        for field in fields:
-            is_null = self._test_cells(
-                "nulls", field, None, lambda cells: cells.is_null().to_numpy()
-            )
+        for field in (field for field in fields if field.kind != "json"):  # JSON has a null
+            is_null = self._test_cells("nulls", field, None, lambda cells: as_mask(cells.is_null()))
             if is_null.any():
                 lacking = indices[is_null[indices]]
                 if len(lacking):
@@ -122,45 +132,43 @@ class TableSource:
         purpose: str,
         field: ColumnField,
         condition: Condition | None,
-        test: Callable[[pa.ChunkedArray], np.ndarray],
+        test: Callable[[pa.Array], np.ndarray],
     ) -> np.ndarray:
-        """For each record, what `test` says of its cell. It goes file by file."""
+        """For each record, what `test` says of its cell."""
 
-        def of_file(indexed: IndexedFile) -> np.ndarray:
-            kinds = indexed.info.kinds.get(field.column, {})
-            return test(with_nulls(indexed.table[CELLS + field.column], field, kinds))
+        def results() -> Iterator[np.ndarray]:
+            for indexed in self.indexes:
+                kinds = indexed.info.kinds.get(field.column, {})
+                for cells in indexed.table[CELLS + field.column].chunks:
+                    yield test(typed(cells.field("text"), field, kinds))
 
         options = (field.column, field.kind, condition)
-        return kept(
-            purpose, self.state, options, lambda: np.concatenate(list(map(of_file, self.indexes)))
-        )
+        return kept(purpose, self.state, options, lambda: self._filled(results(), bool))
 
     def _records_that_meet(self, condition: Condition) -> np.ndarray:
-        def as_numbers(cells: pa.ChunkedArray) -> np.ndarray:
-            return condition.holds(pc.utf8_trim_whitespace(cells).cast(pa.float64()))
-
-        def as_typed(cells: pa.ChunkedArray) -> np.ndarray:
-            return condition.holds(as_type(cells, field.kind))
-
         (field,) = column_fields({"": condition.column}, [self])
         asked = kind_of(condition.values[0]) if condition.values else field.kind
-        if field.shape or field.kind == "texts":
-            raise DataError(f"The filter {condition} is on lists. Filter on single values.")
+        if field.shape or field.kind in ("texts", "json"):
+            raise DataError(
+                f"The filter {condition} is on lists or objects. Filter on single values."
+            )
         if field.kind == "text" and asked == "float":  # numbers that were saved in quotes
             try:
-                return self._test_cells("filter", replace(field, kind=asked), condition, as_numbers)
+                return self._test_cells(
+                    "filter", replace(field, kind=asked), condition, condition.holds
+                )
             except pa.ArrowInvalid as error:
                 raise DataError(
                     f'{self.name}: the filter {condition} needs numbers in "{field.column}" '
                     f"({gist(error)}). Mend that cell, or compare with text."
                 ) from error
-        if asked != field.kind and (asked, field.kind) != ("float", "int"):
+        if asked != field.kind and not (asked == "float" and field.kind in ("int", "double")):
             holds = {"text": "text", "bool": "booleans"}.get(field.kind, "numbers")
             raise DataError(
                 f'{self.name}: "{field.column}" holds {holds}, which the filter {condition} cannot '
                 "be compared with. Give it a value of that type."
             )
-        return self._test_cells("filter", field, condition, as_typed)
+        return self._test_cells("filter", field, condition, condition.holds)
 
     def _locate(self, index: int) -> tuple[IndexedFile, int]:
         at = bisect_right(self._starts, index) - 1

@@ -8,9 +8,13 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from datamodules.errors import require
 from datamodules.io.urls import is_url
-from datamodules.sources.fields import LOSER, WINNER
+from datamodules.sources.fields import LOSER, REFERENCE, WINNER
+from datamodules.sources.paths import contains, for_each_distinct, normalized, split_at_last
 
 SOURCE_FILE, SOURCE_ROW = "source_file", "source_row"  # columns that every record has
 _URL = re.compile(r"(\w+://[^/]*)([^?]*)(\?.*)?")
@@ -24,6 +28,11 @@ class ExtraImage:
     pattern: str = ""
     is_mask: bool = False
 
+    @property
+    def is_sought(self) -> bool:
+        """Whether only a look at the files tells what the pattern leads to."""
+        return "*" in self.pattern or self.name == REFERENCE
+
     def beside(self, image: str) -> str:
         """Where the pattern leads from an image's path."""
         host, query = "", ""
@@ -32,10 +41,28 @@ class ExtraImage:
         folder, name = posixpath.split(image)
         stem, suffix = posixpath.splitext(name)
         parts = {"stem": stem, "name": name, "suffix": suffix}
-        own = _PLACEHOLDER.sub(lambda match: parts[match[1]], self.pattern)
-        return (
-            own if is_url(own) else host + posixpath.normpath(posixpath.join(folder, own)) + query
+        path = _PLACEHOLDER.sub(lambda match: parts[match[1]], self.pattern)
+        if is_url(path):
+            return path
+        return host + posixpath.normpath(posixpath.join(folder, path)) + query
+
+    def beside_all(self, images: pa.StringArray) -> pa.StringArray:
+        way, slash, file = self.pattern.rpartition("/")
+        folders, names = split_at_last(images, "/")
+        stems, suffixes = split_at_last(names, ".")
+        has_suffixes = pc.all(pc.greater(pc.binary_length(stems), 1)).as_py()
+        if "{" in way or is_url(way) or contains(images, b"://") or not has_suffixes:
+            return pa.array(map(self.beside, images.to_pylist()), pa.string())
+        parts = {
+            "name": names,
+            "stem": pc.binary_slice(stems.cast(pa.binary()), 0, -1).view(pa.string()),
+            "suffix": pc.binary_join_element_wise("", suffixes, "."),
+        }
+        pieces = [parts[own] if at % 2 else own for at, own in enumerate(_PLACEHOLDER.split(file))]
+        folders = for_each_distinct(
+            folders, lambda own: normalized(posixpath.join(own, way + slash))
         )
+        return pc.binary_join_element_wise(folders, *pieces, "")
 
 
 @dataclass(frozen=True)
@@ -43,6 +70,11 @@ class Wanted:
     columns: tuple[str, ...] = ()  # for batches and for filters
     images: tuple[ExtraImage, ...] = ()
     prompts: tuple[tuple[str, float], ...] = ()  # (column, weight), the heaviest first
+    references: tuple[ExtraImage, ...] = ()
+
+    @property
+    def all_images(self) -> tuple[ExtraImage, ...]:
+        return self.references + self.images
 
     @property
     def text_columns(self) -> list[str]:
@@ -50,7 +82,7 @@ class Wanted:
 
     @property
     def all_columns(self) -> list[str]:
-        return [*self.text_columns, *(image.column for image in self.images if image.column)]
+        return [*self.text_columns, *(image.column for image in self.all_images if image.column)]
 
 
 def parse_extra_images(given: Mapping[str, Any] | None) -> tuple[ExtraImage, ...]:
@@ -70,7 +102,9 @@ def parse_extra_images(given: Mapping[str, Any] | None) -> tuple[ExtraImage, ...
             'a column, or a dict with "column" or "pattern", and perhaps "kind": "image" or "mask"',
         )
         is_sound = not re.search("[{}]", _PLACEHOLDER.sub("", own.get("pattern", "")))
-        require(is_sound, "A pattern", spec, "made of text, {stem}, {name} and {suffix}")
+        is_sound &= "*" not in own.get("pattern", "").rpartition("/")[0]
+        wanted = "made of text, {stem}, {name} and {suffix}, with any * in its last part"
+        require(is_sound, "A pattern", spec, wanted)
         images.append(ExtraImage(name, **own, is_mask=kind == "mask"))
     return tuple(images)
 

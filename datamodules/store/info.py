@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow as pa
 
 from datamodules.errors import DataError, gist
+from datamodules.io.files.text import read_text
 from datamodules.io.limits import Limits
 from datamodules.io.storage import DataPath
-from datamodules.io.text import read_text
 from datamodules.sources.fields import ColumnField
-from datamodules.sources.records import CELLS, WEIGHTS
+from datamodules.sources.tables.records import CELLS, WEIGHTS
 from t2i_tokenizers.latents import LatentScaling
 
 FORMAT, VERSION = "t2i-store", 2  # a store that needs nothing new is still written as version 1
@@ -130,8 +130,8 @@ def records_schema(columns: Sequence[ColumnField], has_weights: bool) -> pa.Sche
 def _arrow_type(column: ColumnField) -> pa.DataType:
     """A list of numbers is flat, whatever its shape."""
     if column.dtype is None:
-        return pa.string() if column.kind == "text" else pa.list_(pa.string())
-    element = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64()}[column.kind]
+        return pa.list_(pa.string()) if column.kind == "texts" else pa.string()
+    element = {"bool": pa.bool_(), "int": pa.int64()}.get(column.kind, pa.float64())
     return pa.list_(element) if column.shape else element
 
 

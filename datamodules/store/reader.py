@@ -1,6 +1,7 @@
 """Opens a store: its indexes, and its shards, which are mapped as they are needed."""
 
 import hashlib
+import json
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -14,10 +15,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from datamodules.errors import DataError
-from datamodules.io.arrays import MANY_RECORDS, KeptTable, kept
+from datamodules.io.cache.arrays import MANY_RECORDS, KeptTable, kept
 from datamodules.io.failures import MissingFile
 from datamodules.io.storage import DataPath, list_folders_of
-from datamodules.io.urls import is_web_link
 from datamodules.plan.buckets import Buckets
 from datamodules.sources.account import Account
 from datamodules.sources.fields import (
@@ -30,7 +30,9 @@ from datamodules.sources.fields import (
     ImageField,
     Text,
 )
-from datamodules.sources.records import CELLS, WEIGHTS
+from datamodules.sources.keys import hashes_of
+from datamodules.sources.source import Source
+from datamodules.sources.tables.records import CELLS, WEIGHTS
 from datamodules.store.info import INFO, StoreInfo
 from datamodules.store.remote import remote_tensors
 from datamodules.store.shards import BFLOAT16, KEYS, RAGGED, RaggedRows, rows_in, tensors_in
@@ -51,7 +53,7 @@ class DamagedStore(DataError):
 class Store:
     def __init__(self, root: DataPath) -> None:
         self.root, self.info = root, StoreInfo.read(root)
-        if not is_web_link(root.text):  # there, each would be a request, so it is left till its use
+        if root.lists_versions:  # or each would be a request, so it is left till its use
             list_folders_of(root / name for name in self.info.bytes)
             for name, size in self.info.bytes.items():
                 self._check_size(root / name, size)
@@ -117,13 +119,13 @@ class Store:
             with _LOCKS.setdefault((os.getpid(), shard % 256), Lock()):
                 return mapped(shard)
 
-        self._shard = one_at_a_time if self.root.url else mapped
+        self._shard = one_at_a_time if self.root.threads else mapped
 
     def _map(self, shard: int) -> dict[str, np.ndarray]:
         path = self.root / self.info.shards[shard]
         try:
-            if (remote := path.remote) and not remote.goes_whole:
-                return remote_tensors(remote, self.info.bytes[self.info.shards[shard]])
+            if path.is_read_by_range:
+                return remote_tensors(path, self.info.bytes[self.info.shards[shard]])
             return tensors_in(path.expecting(path.map))
         except MissingFile:
             raise DamagedStore.at(path) from None
@@ -140,7 +142,7 @@ class Store:
             raise DamagedStore.at(path)
 
 
-class StoredSplit:
+class StoredSplit(Source):
     """A split's records, at the positions that they had in the source.
 
     Draws are keyed by position, so they come out as they do from the live source.
@@ -150,7 +152,8 @@ class StoredSplit:
 
     def __init__(self, store: Store, split: str, keep_dtype: bool = False) -> None:
         self._keep_dtype = keep_dtype
-        self.store, self.name, self.account = store, f"{store.root} ({split})", Account()
+        self.store, self.name = store, f"{store.root} ({split})"
+        self.is_remote, self.has_weights = store.root.threads > 0, store.info.has_weights
         entry = store.info.splits[split]
         self.digest, self.fixed_caption = entry["digest"], entry["fixed_caption"]
         self._file, self._length = entry["index"], entry["records"]
@@ -163,6 +166,19 @@ class StoredSplit:
 
     def __len__(self) -> int:
         return self._length
+
+    @property
+    def account(self) -> Account:
+        return Account()
+
+    def caption_counts(self, indices: np.ndarray) -> np.ndarray:
+        return self.prompt_starts[indices + 1] - self.prompt_starts[indices]
+
+    def label(self, index: int) -> int:
+        return int(self.labels[index])
+
+    def _keys(self) -> list[np.ndarray]:
+        return [hashes_of(names) for names in self.files()[0].chunks]
 
     def usable(self) -> np.ndarray:
         return self._spread(np.ones(len(self.records), bool))
@@ -185,7 +201,9 @@ class StoredSplit:
     def columns(self, index: int) -> dict[str, Any]:
         values = {field.key: self._cell(CELLS + field.key, index) for field in self.fields.columns}
         for field in self.fields.columns:
-            if field.shape:
+            if field.kind == "json":
+                values[field.key] = json.loads(values[field.key])
+            elif field.shape:
                 values[field.key] = np.array(values[field.key], field.dtype).reshape(field.shape)
         return values
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.io.remote import RemoteFile
+from datamodules.io.storage import DataPath
 from datamodules.io.versions import Version
 from datamodules.store.shards import DTYPES, KEYS, STARTS
 
 _TINY_ROW_BYTES, _TINY_SHARE = 16, 0.005
 
 
-def remote_tensors(file: RemoteFile, size: int) -> dict[str, Any]:
+def remote_tensors(file: DataPath, size: int) -> dict[str, Any]:
     """As `tensors_in`, except that only tensors of next to no bytes are read at once."""
-    first, version = file.get(0, 8)
+    first, version = file.read_with_version(0, 8)
     start = 8 + int.from_bytes(first, "little")
     if version.size != size or start > size:
         raise ValueError("it has another size")
@@ -32,7 +32,7 @@ def remote_tensors(file: RemoteFile, size: int) -> dict[str, Any]:
 
 @dataclass
 class _RemoteTensor:
-    file: RemoteFile
+    file: DataPath
     version: Version
     start: int
     dtype: np.dtype

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from datamodules.errors import DataError
+from datamodules.io.files.whole import publish
 from datamodules.io.storage import DataPath
 from datamodules.store.info import CONTENT, INFO, MARKER, StoreInfo, is_store
 from datamodules.store.shards import checksum
@@ -77,10 +78,8 @@ class StoreWriter:
         try:
             with partial.open("wb") as file:
                 fill(file)
-                file.flush()
-                os.fsync(file.fileno())
             name = pattern.format(checksum(DataPath.of(partial)))
-            partial.replace(self.root / name)
+            publish(partial, self.root / name)
         finally:
             partial.unlink(missing_ok=True)
         return name

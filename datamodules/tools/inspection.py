@@ -10,16 +10,16 @@ import numpy as np
 from datamodules.datasets.crops import HEAVY_CROP
 from datamodules.datasets.split import Split
 from datamodules.errors import BadRecord
+from datamodules.imaging.colours import has_other_profile
+from datamodules.imaging.decode import Decoded
+from datamodules.imaging.geometry import have_one_shape
+from datamodules.imaging.headers import Picture, open_image
 from datamodules.io.threads import map_in_threads
 from datamodules.load.collate import Buffers
-from datamodules.load.colours import has_other_profile
-from datamodules.load.decode import Decoded
-from datamodules.load.geometry import have_one_shape
-from datamodules.load.images import ImageReader, ImageRecord
+from datamodules.load.readers.images import ImageReader
 from datamodules.load.transforms import TransformError
 from datamodules.plan.summary import fit
 from datamodules.sources.fields import PIXELS
-from datamodules.sources.headers import Picture, open_image
 from datamodules.sources.images import ImageSource
 from datamodules.store.shards import as_array
 from datamodules.tools.likeness import MINIATURE, is_blank, miniature_of
@@ -68,7 +68,7 @@ class Inspector:
 
     def __call__(self, records: np.ndarray, buffers: Buffers) -> Inspected:
         result, images = Inspected(len(records)), []
-        threads = _REMOTE_THREADS if self.split.reader.is_remote else 0
+        threads = _REMOTE_THREADS if self.split.source.is_remote else 0
         for record in map_in_threads(self._load, records.tolist(), threads):
             if isinstance(record, Finding):
                 result.findings.append(record)
@@ -98,16 +98,11 @@ class _KeepingReader(ImageReader):
 
     kept: dict[int, _Decoded] = field(default_factory=dict)
 
-    def record(self, index: int) -> ImageRecord:
-        kept, limits = self.kept, self.source.limits
-
-        class KeepingRecord(ImageRecord):
-            def decoded(self, slot: int, picture: Picture, needed: object) -> Decoded:
-                image = super().decoded(slot, picture, needed=lambda size: size)
-                kept[slot] = _Decoded(image.pixels, has_other_profile(open_image(picture, limits)))
-                return image
-
-        return KeepingRecord(self.source, index, self.decoding)
+    def decoded(self, slot: int, picture: Picture, needed: object) -> Decoded:
+        image = super().decoded(slot, picture, needed=lambda size: size)
+        has_profile = has_other_profile(open_image(picture, self.source.limits))
+        self.kept[slot] = _Decoded(image.pixels, has_profile)
+        return image
 
 
 Remarks = Iterator[tuple[int, str, str]]  # (slot, kind, text)

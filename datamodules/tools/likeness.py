@@ -7,7 +7,7 @@ That is repeated with other projections, to catch the pairs that one set of keys
 
 import numpy as np
 
-from datamodules.load.geometry import resize
+from datamodules.imaging.geometry import resize
 
 _SIDE, _COLOUR_SIDE = 16, 4
 MINIATURE = np.dtype(

@@ -15,11 +15,11 @@ from datamodules.datasets.base import Dataset
 from datamodules.datasets.description import printable
 from datamodules.datasets.split import Split
 from datamodules.errors import BadRecord, DataError
+from datamodules.imaging.decode import decode
+from datamodules.imaging.geometry import View
+from datamodules.io.files.text import head
 from datamodules.io.storage import DataPath
-from datamodules.io.text import head
-from datamodules.load.decode import decode
-from datamodules.load.geometry import View
-from datamodules.load.images import ImageReader
+from datamodules.load.readers.images import ImageReader
 from datamodules.plan.summary import fit
 from datamodules.sources.fields import PIXELS
 from datamodules.tools.charts import bucket_bars, length_bars, size_plot
@@ -171,7 +171,7 @@ def _card(
 ) -> Card:
     own, caption, picture = survey.splits[name], "", ""
     with suppress(BadRecord):
-        caption = own.split.reader.record(record).text(0).prompt or ""
+        caption = own.split.reader.all_texts(record)[0].prompt or ""
         if (pixels := _pixels(own.split, record, slot)) is not None:
             picture = _thumbnail(pixels, crop)
     where = own.file(record, slot) or own.split.source.describe(record, slot)
@@ -185,7 +185,7 @@ def _pixels(split: Split, record: int, slot: int) -> np.ndarray | None:
         return decode(reader.source.picture(record, slot), reader.source.limits, reader.decoding)
     if not images or not images[slot].has(PIXELS):
         return None
-    arrays = reader.record(record).image(slot, split.alone(record).size, View())
+    arrays = reader.image(record, slot, split.alone(record).size, View())
     return arrays[PIXELS.name].transpose(1, 2, 0)
 
 

@@ -1,1 +1,1 @@
-"""One reader for each way that images with text, or pairs, lie on disk."""
+"""A parser for each way that data lies on disk. Each yields `Rows`, and decides nothing."""

@@ -6,17 +6,15 @@ import pyarrow as pa
 
 from datamodules.errors import DataError, gist
 from datamodules.io.storage import DataPath
-from datamodules.sources.index import IndexRows
-from datamodules.sources.layouts.rows import RowReader
-from datamodules.sources.layouts.whole_columns import ROWS_AT_ONCE, read_batches
-from datamodules.sources.records import ReadContext
+from datamodules.sources.reading import ReadContext
+from datamodules.sources.tables.rows import Rows, rows_at_once, rows_of_batches
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def read(path: DataPath, context: ReadContext) -> IndexRows:
-    context.info.unit = "row"
-    return read_batches(_batches(path), RowReader(context, "Arrow"))
+def read(path: DataPath, context: ReadContext) -> Iterator[Rows]:
+    yield from rows_of_batches(_batches(path), context)
+    path.discard_copy()  # all that it held is in the cache's entry
 
 
 def _batches(path: DataPath) -> Iterator[pa.RecordBatch]:
@@ -28,7 +26,7 @@ def _batches(path: DataPath) -> Iterator[pa.RecordBatch]:
             table = pa.ipc.open_stream(content).read_all()
         else:  # a cut between two batches would pass for the end
             raise pa.ArrowInvalid("it has no end marker")
-        for batch in table.to_batches(ROWS_AT_ONCE):
+        for batch in table.to_batches(rows_at_once(table.schema)):
             batch.validate(full=True)
             yield batch
     except (pa.ArrowException, OSError) as error:

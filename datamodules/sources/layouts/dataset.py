@@ -1,10 +1,12 @@
 """A `datasets.Dataset`, or any map-style data set of dicts. Its images stay where they are."""
 
+import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,25 +14,28 @@ from PIL import Image
 from tqdm import tqdm
 
 from datamodules.errors import BadRecord, DataError, gist
-from datamodules.io.archives import read_member
+from datamodules.imaging.headers import DAMAGE, UNKNOWN, Picture, size_if_readable
 from datamodules.io.failures import UnusableFile, failure, while_away
+from datamodules.io.files.archives import read_member
 from datamodules.io.limits import check_record_count
 from datamodules.io.notices import warn
 from datamodules.io.storage import DataPath, Storage
-from datamodules.sources.fields import SINGLE
-from datamodules.sources.headers import Picture, size_if_readable
-from datamodules.sources.index import IndexRows
-from datamodules.sources.indexed import IndexedFile
-from datamodules.sources.layouts.rows import RowReader
-from datamodules.sources.records import UNKNOWN, ImageRef, IndexRow, ReadContext, ReadOptions
-from datamodules.sources.wanted import Wanted
+from datamodules.sources.index.building import cached_index_of, index_in_memory
+from datamodules.sources.index.mapped import IndexedFile
+from datamodules.sources.keys import hash_of
+from datamodules.sources.reading import ImageRef, ReadContext, ReadOptions
+from datamodules.sources.tables.cells import LIST, OBJECT, PICTURE, PythonCells
+from datamodules.sources.tables.names import holds_image
+from datamodules.sources.tables.records import records_of
+from datamodules.sources.tables.rows import ROWS_AT_ONCE, Rows, rows_of_dicts
+from datamodules.sources.wanted import SOURCE_ROW, Wanted
 
 FROZEN_CAPTIONS = (
     "A data set object's captions are read once, at set-up, so random ones stay frozen, and differ "
     "between ranks and between runs. Have __getitem__ give fixed ones, or a list to choose from, "
     "and vary them with prompt_transform."
 )
-_ROWS_READ_TWICE = 32
+_ROWS_READ_TWICE, _ROWS_WITH_IMAGES = 32, 32
 _IN_ZIP = re.compile(r"zip://(.+?)::(?:file://)?(.+)", re.DOTALL)
 
 
@@ -55,56 +60,98 @@ def open_dataset(dataset: Any, options: ReadOptions) -> IndexedFile:
     dataset = _undecoded(dataset)
     cells = _Cells(dataset, name, options.storage, options.limits.image_bytes)
 
-    def embed(value: Any, column: str, row: int, needs_size: bool) -> ImageRef:
-        try:
-            picture = as_picture(value)
-            size = size_if_readable(picture, options.limits) if needs_size else UNKNOWN
-        except DataError as error:
-            raise DataError(f"{name}, row {row}: {error}") from None
-        return ImageRef(f"{row}/{column}", row, len(value) if isinstance(value, bytes) else 0, size)
-
-    def read(context: ReadContext) -> IndexRows:
-        context.embed, context.info.unit = embed, "row"
-        reader = RowReader(context, "data set")
-        for row in tqdm(range(len(dataset)), f"Indexing {name}", unit="row", delay=1):
-            try:
-                values = cells.row(row)
-            except BadRecord:
-                reader.rows_read += 1
-                if options.pairs or options.prompts_only or context.options.wanted != Wanted():
-                    context.leave_out("unreadable", row)
-                else:  # it keeps its place, and loading reports it
-                    lost = ImageRef(f"{row}/", row, 0)
-                    others = (lost,) * len(context.info.extra_images)
-                    context.declare_images(row, SINGLE, *context.info.extra_images)
-                    yield IndexRow(row, (lost,), [""], extra_images=others)
-                continue
-            records = reader.read(row, values)
-            if len(first_captions) < _ROWS_READ_TWICE:
-                first_captions[row] = [record.captions for record in records]
-            yield from records
-        yield from reader.finish()
-
-    first_captions: dict[int, list[list[str]]] = {}
+    reader = _ObjectReader(cells, options)
     if _is_hugging_face(dataset) and dataset.format["type"] is None:
-        indexed = IndexedFile.cached(name, None, dataset._fingerprint, read, options)
+        indexed = cached_index_of(name, None, dataset._fingerprint, reader.read, options)
     else:  # nothing tells when its content changes, so it is read at every start
-        indexed = IndexedFile.in_memory(ReadContext(name, options, embed), read)
+        reader.look_for_chance()
+        indexed = index_in_memory(ReadContext(name, options, reader.embed), reader.read)
         indexed.info.may_vary = True
-        _warn_if_random(cells, first_captions, ReadContext(name, options, embed))
     indexed.container = cells
     return indexed
 
 
-def _warn_if_random(
-    cells: "_Cells", captions: dict[int, list[list[str]]], context: ReadContext
-) -> None:
-    reader, context.info.unit = RowReader(context, "data set"), "row"
-    for row, earlier in captions.items():
-        with suppress(BadRecord):
-            if [record.captions for record in reader.read(row, cells.row(row))] != earlier:
-                warn(f"{context.where(row)} has another caption at each reading. {FROZEN_CAPTIONS}")
-                return
+@dataclass
+class _ObjectReader:
+    cells: "_Cells"
+    options: ReadOptions
+    has_random_images: bool = False  # then a record's key is its position
+
+    def read(self, context: ReadContext, count: int | None = None) -> Iterator[Rows]:
+        context.embed, context.info.unit, context.info.layout = self.embed, "row", "data set"
+        rows = self._rows(context, len(self.cells.dataset) if count is None else count)
+        first = list(islice(rows, 1))
+        has_images = any(
+            isinstance(row, Mapping) and PythonCells(row.values()).are(PICTURE, OBJECT, LIST).any()
+            for _, row in first
+        )
+        at_once = _ROWS_WITH_IMAGES if has_images else ROWS_AT_ONCE
+        return rows_of_dicts(chain(first, rows), context, at_once)
+
+    def embed(self, value: Any, column: str, row: int, needs_size: bool) -> ImageRef:
+        try:
+            picture = as_picture(value)
+            size = size_if_readable(picture, self.options.limits) if needs_size else UNKNOWN
+        except DataError as error:
+            raise DataError(f"{self.cells.name}, row {row}: {error}") from None
+        path, length = f"{row}/{column}", len(value) if isinstance(value, bytes) else 0
+        is_known = needs_size and not self.has_random_images
+        content = (
+            picture if isinstance(picture, bytes) else _content_of(picture) if is_known else path
+        )
+        return ImageRef(
+            path, row, length, *size, hash_of(path if self.has_random_images else content)
+        )
+
+    def look_for_chance(self) -> None:
+        """Reads the first rows twice, to see whether the object's code draws captions or crops."""
+
+        def first_records() -> list[dict[str, Any]]:
+            context = ReadContext(self.cells.name, self.options, self.embed)
+            rows = self.read(context, min(_ROWS_READ_TWICE, len(self.cells.dataset)))
+            return [row for batch in records_of(rows, context) for row in batch.to_pylist()]
+
+        with suppress(DataError):  # the real reading raises it
+            twice = list(zip(first_records(), first_records(), strict=False))
+            self.has_random_images = any(a.get("image0") != b.get("image0") for a, b in twice)
+            for number in [a["number"] for a, b in twice if a["captions"] != b["captions"]][:1]:
+                where = f"{self.cells.name}, row {number}"
+                warn(f"{where} has another caption at each reading. {FROZEN_CAPTIONS}")
+
+    def _rows(self, context: ReadContext, count: int) -> Iterator[tuple[int, Any]]:
+        """An unreadable row keeps its place if only its image is needed, and loading reports it."""
+        options, lost = self.options, list[int]()
+        keeps_place = not (options.pairs or options.prompts_only or options.wanted != Wanted())
+        row: Mapping[str, Any] = {"img_path": b"", "prompt": ""}
+        for number in tqdm(range(count), f"Indexing {context.name}", unit="row", delay=1):
+            try:
+                row = self.cells.row(number)
+            except BadRecord:
+                lost += [number] * keeps_place
+                context.leave_out("unreadable", [number] * (not keeps_place))
+                continue
+            while lost:
+                yield _lost_row(lost.pop(0), row)
+            is_counted = SOURCE_ROW in options.wanted.columns and isinstance(row, Mapping)
+            yield number, {SOURCE_ROW: number, **row} if is_counted else row
+        yield from (_lost_row(number, row) for number in lost)
+
+
+def _lost_row(number: int, like: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
+    image = ImageRef(f"{number}/", number, 0)
+    images = {name for name, cell in like.items() if holds_image(cell) or type(cell) is bytes}
+    return number, {name: image if name in images else None for name in like}
+
+
+def _content_of(image: Image.Image) -> str | bytes:
+    """What it is known by. One that is opened lazily is not decoded for this."""
+    try:
+        return (
+            "/".join(os.fsdecode(getattr(image, "filename", "")).split(os.sep)[-2:])
+            or image.tobytes()
+        )
+    except DAMAGE:  # loading will report it
+        return b""
 
 
 @dataclass

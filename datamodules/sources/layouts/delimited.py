@@ -2,25 +2,25 @@
 
 import csv
 import re
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError
+from datamodules.imaging.formats import SUFFIXES
+from datamodules.io.files.text import blocks, lines
 from datamodules.io.storage import DataPath
-from datamodules.io.text import blocks, lines
-from datamodules.sources.file_kinds import is_image
-from datamodules.sources.formats import SUFFIXES
-from datamodules.sources.index import IndexRows, NoRecords
-from datamodules.sources.layouts.columns import is_known, plain
+from datamodules.sources.discovery.file_kinds import is_image
+from datamodules.sources.index.writing import NoRecords
 from datamodules.sources.layouts.csv_blocks import Block, parse_block
-from datamodules.sources.layouts.rows import RowReader
-from datamodules.sources.layouts.whole_columns import read_columns
-from datamodules.sources.records import ReadContext
+from datamodules.sources.reading import ReadContext
+from datamodules.sources.tables.names import choices, field_of, known_names, possible_captions
+from datamodules.sources.tables.rows import Rows, plain, rows_of_arrow
 
 _DELIMITERS = ",\t;|"
 _IMAGE = rf"[^\t,;|]*?(?:{'|'.join(map(re.escape, SUFFIXES))})(?:#\d+)?\"? *"  # Flickr's have #0
@@ -35,27 +35,15 @@ def lists_captioned_images(text: str) -> bool:
     return found is not None and bool(re.search(r"[^\W\d_]", found[2])) and "://" not in found[2]
 
 
-def read(path: DataPath, context: ReadContext) -> IndexRows:
+def read(path: DataPath, context: ReadContext) -> Iterator[Rows]:
     start, dialect = _find_header(path, context)
-    if dialect["delimiter"] == "\t" and _is_unquoted(path, context, start, dialect):
-        dialect["quoting"] = csv.QUOTE_NONE
-    kind = "TSV" if dialect["delimiter"] == "\t" else "CSV"
-    reader = RowReader(context, kind)
-    if dialect["delimiter"] == ";":  # as spreadsheets write it where the comma is the decimal mark
-        reader.extras.allow_decimal_commas()
-    table = _Table(path, context, start, dialect)
-    for piece in table.pieces():
-        if not isinstance(piece, Block):
-            yield from reader.read(*piece)
-            continue
-        columns = table.by_name(piece)
-        first_row = {name: column[0].as_py() for name, column in columns.items()}
-        if index := read_columns(reader, first_row, piece.numbers, columns.copy):
-            yield index
-            continue
-        for number, row in zip(piece.numbers.tolist(), pa.table(columns).to_pylist(), strict=True):
-            yield from reader.read(number, row)
-    yield from reader.finish()
+    if dialect["delimiter"] == "\t":
+        context.info.layout = "TSV"
+        if _is_unquoted(path, context, start, dialect):
+            dialect["quoting"] = csv.QUOTE_NONE
+    # Spreadsheets write semicolons where the comma is the decimal mark.
+    context.info.has_decimal_commas = dialect["delimiter"] == ";"
+    return map((table := _Table(path, context, start, dialect)).rows_of, table.blocks())
 
 
 def _is_unquoted(path: DataPath, context: ReadContext, start: int, dialect: dict[str, Any]) -> bool:
@@ -63,8 +51,8 @@ def _is_unquoted(path: DataPath, context: ReadContext, start: int, dialect: dict
 
     def count(**quoting: int) -> int:
         try:
-            pieces = _Table(path, context, start, dialect | quoting).pieces()
-            return sum(len(own.numbers) if isinstance(own, Block) else 1 for own in pieces)
+            table = _Table(path, context, start, dialect | quoting)
+            return sum(len(block.numbers) for block in table.blocks())
         except DataError:
             return -1
 
@@ -83,14 +71,12 @@ def _find_header(path: DataPath, context: ReadContext) -> tuple[int, dict[str, A
     """(lines above the header, dialect). The header is the early line with most known names."""
     best, early = None, list(islice(_lines(path, context), 50))
     if not context.options.prompts_only and (found := _first_row_of_data(early)):
-        context.info.account.corrected("it did not read a manifest with no header")
         return found[0], {"delimiter": found[1], "skipinitialspace": True, "has_header": False}
+    names = known_names(context.options)
     for above, line in enumerate(early):
         for delimiter in _DELIMITERS if line.strip() else ():
-            cells = line[:10_000].split(delimiter)
-            known = len(
-                {plain(cell) for cell in cells if is_known(cell.strip('"\n '), context.options)}
-            )
+            cells = line[: None if above < 5 else 10_000].split(delimiter)
+            known = len({plain(c) for c in cells if plain(c) in names or field_of(c.strip('"\n '))})
             could_be = len(cells) > 1 or context.options.prompts_only
             score = (min(known, 2) if could_be else 0, len(cells) > 1, -above, known)
             spaced = delimiter != "\t" and all(cell.startswith(" ") for cell in cells[1:])
@@ -121,19 +107,24 @@ def _names_for(cells: list[str], line: int, context: ReadContext) -> list[str]:
     images = [at for at, cell in enumerate(cells) if is_image(_without_number(cell))]
     if images and "img_path" not in context.options.columns:
         names[images[0]] = "img_path"
-        if len(names) == 2 and "prompt" not in context.options.columns:
+        if len(names) == 2 and len(images) == 1 and "prompt" not in context.options.columns:
             names[1 - images[0]] = "prompt"
-    options = context.options
-    needs_choice = not (options.wanted.prompts or options.layout or "prompt" in options.columns)
-    if len(names) > 2 and needs_choice:
-        others = (at for at in range(len(names)) if at not in images[:1])
-        longest = max(others, key=lambda at: len(cells[at].split()))
+    options, row = context.options, dict(zip(names, cells, strict=False))
+    if len(images) > 1 and "img_path" not in options.columns:
+        advice = choices("img_path", [str(at + 1) for at in images], _by_number(cells))
+        raise context.error(line, f"there is no header, and several images. {advice}")
+    if len(names) > 2 and options.needs_caption and "prompt" not in options.columns:
+        advice = choices("prompt", possible_captions(row), row)
         raise context.error(
             line,
-            f"there is no header, and {len(names)} fields. Put double quotes round a caption with "
-            f'the separator in it, or number it, as in columns={{"prompt": "{longest + 1}"}}.',
+            f"there is no header, and {len(names)} fields. A caption with the separator in it "
+            f"needs double quotes. Otherwise, say which field it is. {advice}",
         )
     return names
+
+
+def _by_number(cells: list[str]) -> dict[str, str]:
+    return {str(number): cell for number, cell in enumerate(cells, 1)}
 
 
 def _without_number(path: str) -> str:
@@ -159,14 +150,15 @@ class _Table:
         self._names = [name.strip() for name in self._header]
         while self._names and not self._names[-1]:
             self._names.pop()
-        for name in self._names:
-            if self._names.count(name) > 1 and is_known(name, context.options):
+        known = known_names(context.options)
+        for name, count in Counter(self._names).items():
+            if count > 1 and (plain(name) in known or field_of(name)):
                 raise context.error(start + 1, f'two columns are called "{name}". Rename one.')
 
-    def pieces(self) -> Iterator[Block | tuple[int, dict[str, str]]]:
+    def blocks(self) -> Iterator[Block]:
         context, header = self._context, self._header
         if not self._has_header:
-            yield from self._row(self._first_number, self._first)
+            yield from self._block_of([(self._first_number, self._first)])
         rest = "".join(line + "\n" for _, line in self._waiting).encode()
         first_block = [(self._waiting[0][0], rest)] if rest else []
         self._waiting.clear()
@@ -175,34 +167,39 @@ class _Table:
                 parsed := parse_block(first, block, header, self._dialect, context.limits)
             ):
                 yield parsed
-                continue
-            self._waiting.extend(lines(first, block, context.name, context.limits))
-            while self._waiting:
-                number = self._waiting[0][0]
-                yield from self._row(number, self._next_cells(number))
+            else:
+                self._waiting.extend(lines(first, block, context.name, context.limits))
+                yield from self._block_of(self._waiting_rows())
 
-    def by_name(self, block: Block) -> dict[str, pa.StringArray]:
+    def rows_of(self, block: Block) -> Rows:
         columns = dict(zip(self._names, block.columns, strict=True))
         if not self._has_header and "img_path" in columns:
             paths = pc.utf8_trim_whitespace(columns["img_path"])
             columns["img_path"] = pc.replace_substring_regex(paths, _NUMBER, "")
-        return columns
+        return rows_of_arrow(pa.record_batch(columns), block.numbers, is_untyped=True)
 
-    def _row(self, number: int, cells: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
-        names = self._names
-        if not any(map(str.strip, cells)) or cells == self._header:
-            return
-        if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
-            raise self._context.error(
-                number,
-                f"{len(cells)} fields, but the {'header' if self._has_header else 'first row'} has "
-                f"{len(names)}. Put double quotes round any text that holds "
-                f"{self._dialect['delimiter']!r} or a line break.",
-            )
-        row = dict(zip(names, cells, strict=False))
-        if not self._has_header and "img_path" in row:
-            row["img_path"] = _without_number(row["img_path"])
-        yield number, row
+    def _waiting_rows(self) -> Iterator[tuple[int, list[str]]]:
+        while self._waiting:
+            number = self._waiting[0][0]
+            yield number, self._next_cells(number)
+
+    def _block_of(self, rows: Iterable[tuple[int, list[str]]]) -> Iterator[Block]:
+        numbers, table, width = [], [], len(self._names)
+        for number, cells in rows:
+            if not any(map(str.strip, cells)) or cells == self._header:
+                continue
+            if len(cells) < width or any(map(str.strip, cells[width:])):
+                raise self._context.error(
+                    number,
+                    f"{len(cells)} fields, but the {'header' if self._has_header else 'first row'} "
+                    f"has {width}. Put double quotes round any text that holds "
+                    f"{self._dialect['delimiter']!r} or a line break.",
+                )
+            numbers.append(number)
+            table.append(cells)
+        if table:
+            columns = islice(zip(*table, strict=False), width)
+            yield Block(np.array(numbers), [pa.array(column, pa.string()) for column in columns])
 
     def _next_cells(self, number: int) -> list[str]:
         try:

@@ -1,24 +1,24 @@
 """JourneyDB's annotations: JSON Lines with the caption nested under "Task2"."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
+from datamodules.io.files.text import blocks, json_rows
 from datamodules.io.storage import DataPath
-from datamodules.io.text import blocks, json_rows
-from datamodules.sources.index import IndexRows
-from datamodules.sources.layouts.rows import RowReader
-from datamodules.sources.records import ReadContext
+from datamodules.sources.reading import ReadContext
+from datamodules.sources.tables.rows import Rows, rows_of_dicts
 
 
 def begins(text: str) -> bool:
     return '"img_path"' in text and bool(re.search(r'(?<!\\)"[Tt]ask[123]"\s*:', text))
 
 
-def read(path: DataPath, context: ReadContext) -> IndexRows:
+def read(path: DataPath, context: ReadContext) -> Iterator[Rows]:
     context.info.partial = True  # it comes as many archives, and few people fetch them all
     name, limits = context.name, context.limits
     rows = (row for block in blocks(path, limits) for row in json_rows(*block, name, limits))
-    return RowReader(context, "JourneyDB").read_all((n, _flatten(row)) for n, row in rows)
+    return rows_of_dicts(((number, _flatten(row)) for number, row in rows), context)
 
 
 def _flatten(row: Any) -> Any:

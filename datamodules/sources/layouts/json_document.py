@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from datamodules.errors import DataError
+from datamodules.io.files.text import parse_json, read_text
 from datamodules.io.storage import DataPath
-from datamodules.io.text import parse_json, read_text
-from datamodules.sources.index import IndexRows
-from datamodules.sources.layouts.rows import RowReader
-from datamodules.sources.records import ReadContext
-from datamodules.sources.splits import leave_out_split
+from datamodules.sources.discovery.file_kinds import is_image
+from datamodules.sources.discovery.split_names import leave_out_split
+from datamodules.sources.reading import ReadContext
+from datamodules.sources.tables.names import holds_image, known_names
+from datamodules.sources.tables.rows import Rows, plain, rows_of_dicts
 from datamodules.sources.wanted import SOURCE_ROW
 
-Rows = Iterator[tuple[int, Any]]
+Numbered = Iterator[tuple[int, Any]]
 
 
 def begins(text: str, suffix: str) -> bool:
@@ -27,26 +28,49 @@ def begins(text: str, suffix: str) -> bool:
     return text.startswith("{") and bool(line == "{" or unfinished or holds_lists)
 
 
-def read(path: DataPath, context: ReadContext) -> IndexRows:
+def read(path: DataPath, context: ReadContext) -> Iterator[Rows]:
     document = parse_json(read_text(path, context.limits), context.name, context.limits)
     context.info.unit = "record"
     if isinstance(document, dict) and isinstance(document.get("images"), list):
         if "annotations" in document:
-            return RowReader(context, "COCO captions").read_all(_coco(document, path, context))
+            context.info.layout = "COCO captions"
+            return rows_of_dicts(_coco(document, path, context), context)
         if any(isinstance(image, dict) and "sentences" in image for image in document["images"]):
-            return RowReader(context, "Karpathy split").read_all(_karpathy(document, context))
-    if isinstance(document, dict):  # such as {"data": [...]}, or one record by itself
-        lists = [v for v in document.values() if isinstance(v, list) and v and type(v[0]) is dict]
-        are_rows = len(document) > 0 and all(type(value) is dict for value in document.values())
-        rows = list(document.values()) if are_rows else [document]
-        document = lists[0] if len(lists) == 1 else rows
+            context.info.layout = "Karpathy split"
+            return rows_of_dicts(_karpathy(document, context), context)
+    rows = _rows_in(document, context) if isinstance(document, dict) else document
     if context.options.prompts_only:
-        document = [{"prompt": row} if isinstance(row, str) else row for row in document]
+        rows = [{"prompt": row} if isinstance(row, str) else row for row in rows]
     context.info.folders.append(path.stem)
-    return RowReader(context, "JSON").read_all(enumerate(document, 1))
+    return rows_of_dicts(enumerate(rows, 1), context)
 
 
-def _coco(document: dict[str, Any], path: DataPath, context: ReadContext) -> Rows:
+def _rows_in(document: dict[str, Any], context: ReadContext) -> list[Any]:
+    """Of an object: a list or an object inside it, its values, or else itself as one record."""
+    values = list(document.values())
+    lists = [value for value in values if isinstance(value, list) and value]
+    if len(tables := [rows for rows in lists if type(rows[0]) is dict]) == 1:
+        return tables[0]
+    is_record = any(plain(name) in known_names(context.options) for name in document)
+    for keyed in (document, *(value for value in values if isinstance(value, dict))):
+        if keyed and all(map(is_image, keyed)):
+            return [_keyed_row(image, value) for image, value in keyed.items()]
+    if values and all(type(value) is dict for value in values):
+        return values
+    if context.options.prompts_only and not is_record:
+        if all(type(value) is str for value in values):
+            return values
+        if len(lists) == 1:
+            return lists[0]
+    return [document]
+
+
+def _keyed_row(image: str, value: Any) -> dict[str, Any]:
+    fields = {"value" if holds_image(value) else "prompt": value}
+    return {"img_path": image, **(value if isinstance(value, dict) else fields)}
+
+
+def _coco(document: dict[str, Any], path: DataPath, context: ReadContext) -> Numbered:
     split = path.stem.rpartition("_")[2]
     context.info.unit = "image id"
     context.info.folders += [split, f"../{split}", f"images/{split}", f"../images/{split}"]
@@ -67,7 +91,7 @@ def _coco(document: dict[str, Any], path: DataPath, context: ReadContext) -> Row
             context.info.account.leave_out("without a caption", str(image.get("file_name")))
 
 
-def _karpathy(document: dict[str, Any], context: ReadContext) -> Rows:
+def _karpathy(document: dict[str, Any], context: ReadContext) -> Numbered:
     context.info.folders += ["..", "../images"]
     splits = ("train", "restval") if context.options.split == "train" else (context.options.split,)
     for number, image in enumerate(document["images"], 1):
@@ -81,7 +105,6 @@ def _karpathy(document: dict[str, Any], context: ReadContext) -> Rows:
             else:
                 other = "train" if image["split"] == "restval" else str(image["split"])
                 leave_out_split(context.info.account, other, str(image["filename"]))
-                context.info.account.found_split(other)
         except (KeyError, TypeError) as error:
             message = f'needs "split", "filename" and "sentences" with "raw" ({error!r}).'
             raise context.error(number, message) from error

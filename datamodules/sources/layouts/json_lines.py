@@ -1,82 +1,153 @@
-"""JSON Lines: LongCat's manifests, and Hugging Face's metadata.jsonl."""
+"""JSON Lines: LongCat's manifests, and Hugging Face's metadata.jsonl.
+
+Arrow parses the lines, given the types that earlier lines had. A line that does not fit those goes
+through Python, which also has the error messages.
+"""
 
 import io
-import json
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.json
 
+from datamodules.io.files.text import JSONNumber, blocks, json_rows
 from datamodules.io.storage import DataPath
-from datamodules.io.text import blocks, json_rows
-from datamodules.sources.index import IndexRows
-from datamodules.sources.layouts.columns import plain
-from datamodules.sources.layouts.rows import RowReader
-from datamodules.sources.layouts.whole_columns import read_columns
-from datamodules.sources.records import ReadContext
-from datamodules.sources.wanted import Wanted
+from datamodules.sources.reading import ReadContext
+from datamodules.sources.tables.rows import Rows, plain, rows_of_arrow, rows_of_dicts
 
-_TYPES = {
-    str: pa.string(),
-    int: pa.float64(),
-    float: pa.float64(),
-    bool: pa.bool_(),
-    list: pa.list_(pa.string()),
-}
+_MOST_ODD_LINES = 24  # in a block. With more, it is quicker to leave all of it to Python.
 
 
-def read(path: DataPath, context: ReadContext) -> IndexRows:
-    reader = RowReader(context, "JSON Lines")
+def read(path: DataPath, context: ReadContext) -> Iterator[Rows]:
+    parser = _Parser(context)
     for first, block in blocks(path, context.limits):
-        if index := _read_at_once(first, block, reader):
-            yield index
-            continue
-        for number, row in json_rows(first, block, context.name, context.limits):
-            yield from reader.read(number, row)
-    yield from reader.finish()
+        if b"\r" in block:
+            block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        yield from parser.parse(_Lines(first, block, context))
 
 
-def _read_at_once(first: int, block: bytes, reader: RowReader) -> pa.RecordBatch | None:
-    context = reader.context
-    ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n"))
-    if not len(ends) or np.diff(ends, prepend=0).max() > context.limits.line_bytes:
-        return None
-    line = block[: ends[0]]
-    _, row = next(json_rows(first, line, context.name, context.limits), (0, None))
-    if not isinstance(row, dict):
-        return None
+class _Lines:
+    """A block's lines that are not empty."""
 
-    def columns() -> dict[str, pa.Array]:
-        table = _parse(block, json.loads(line), context.options.wanted)
-        # To Arrow, a caption that is null is the same as none at all, which is an error.
-        if len(table) != len(ends) or table[reader.columns(first, row)["prompt"]].null_count:
-            raise ValueError
-        return {name: table[name].combine_chunks() for name in table.column_names}
+    def __init__(self, first: int, block: bytes, context: ReadContext) -> None:
+        self._block, self._context = block, context
+        data = np.frombuffer(block, np.uint8)
+        ends = np.flatnonzero(data == ord("\n")) + 1
+        lengths = np.diff(ends, prepend=0)
+        used = np.flatnonzero(lengths > 1)
+        self.numbers, self._starts, self._ends = first + used, (ends - lengths)[used], ends[used]
+        self.suit_arrow = bool(
+            (data[self._starts] == ord("{")).all() and lengths.max() <= context.limits.line_bytes
+        )
 
-    return read_columns(reader, row, first + np.arange(len(ends)), columns)
+    def bytes(self, start: int, stop: int) -> bytes:
+        return self._block[self._starts[start] : self._ends[stop - 1]]
+
+    def rows(self, start: int, stop: int) -> Iterator[tuple[int, Any]]:
+        name, limits = self._context.name, self._context.limits
+        return json_rows(int(self.numbers[start]), self.bytes(start, stop), name, limits)
+
+    def row(self, at: int) -> Any:
+        return next(self.rows(at, at + 1))[1]
 
 
-def _parse(block: bytes, first_row: dict[str, Any], wanted: Wanted) -> pa.Table:
-    """Raises unless every row has the first one's types."""
+class _Parser:
+    def __init__(self, context: ReadContext) -> None:
+        self._context, self._schema = context, pa.schema([])
 
-    def parse_as(types: dict[str, pa.DataType]) -> pa.Table:
-        options = pyarrow.json.ParseOptions(pa.schema(types), unexpected_field_behavior="error")
-        table = pyarrow.json.read_json(io.BytesIO(block), parse_options=options)
-        table.validate(full=True)
-        return table
+    def parse(self, lines: _Lines) -> Iterator[Rows]:
+        start, count = 0, len(lines.numbers)
+        for _ in range(_MOST_ODD_LINES * lines.suit_arrow):
+            if start == count:
+                return
+            self._learn(lines.row(start))
+            table, stop = self._longest_run(lines, start, count)
+            if table is None and stop > start:
+                break
+            if table is None:
+                yield from rows_of_dicts(lines.rows(start, stop := start + 1), self._context)
+            else:
+                yield _rows_of(table, lines, start)
+            start = stop
+        if start < count:
+            yield from rows_of_dicts(lines.rows(start, count), self._context)
 
-    types = {name: _TYPES[type(value)] for name, value in first_row.items()}
-    asked = set(map(plain, wanted.columns))
-    whole = {
-        n: pa.int64() for n, own in first_row.items() if type(own) is int and plain(n) in asked
-    }
-    if len(whole) == 1:  # of several, nothing says which it is that has a fraction
-        with suppress(pa.ArrowInvalid):
-            return parse_as(types | whole)
-        table = parse_as(types)
-        if pc.max(pc.abs(table[next(iter(whole))])).as_py() < 2**53:  # or it was no fraction
-            return table
-    return parse_as(types | whole)
+    def _longest_run(self, lines: _Lines, start: int, stop: int) -> tuple[pa.Table | None, int]:
+        """(the lines from `start` that fit, where they end). None if Arrow can take none."""
+        while stop > start and len(set(map(plain, self._schema.names))) == len(self._schema):
+            content = lines.bytes(start, stop)
+            try:
+                table = _parse(content, self._schema, "error")
+                table.validate(full=True)
+                return table if len(table) == stop - start else None, stop
+            except pa.ArrowException as error:
+                if odd := re.search(r"in row (\d+)$", str(error)):
+                    stop = min(stop - 1, start + int(odd[1]))
+                elif "unexpected field" in str(error):  # Arrow does not say where
+                    stop = start + self._first_with_new_field(lines, start, stop)
+                elif not self._allow_fractions(content):
+                    break
+        return None, stop
+
+    def _first_with_new_field(self, lines: _Lines, start: int, stop: int) -> int:
+        """From `start`. It is found by halving, which parses the lines about once more."""
+        low, high = start, stop - 1
+        while low < high:
+            middle = (low + high + 1) // 2
+            try:
+                _parse(lines.bytes(low, middle), self._schema, "error")
+                low = middle
+            except pa.ArrowException:
+                high = middle - 1
+        return low - start
+
+    def _learn(self, row: dict[str, Any]) -> None:
+        """Adds the row's fields to those that are known, unless their types are at odds."""
+        with suppress(pa.ArrowException, UnicodeError):
+            schemas = [self._schema, pa.schema(_type_of(row))]
+            self._schema = pa.unify_schemas(schemas, promote_options="permissive")
+
+    def _allow_fractions(self, content: bytes) -> bool:
+        """Makes floats of the whole numbers in each column that has a fraction here."""
+        earlier = self._schema
+        for at, field in enumerate(earlier):
+            try:
+                if "int64" in str(field.type):
+                    _parse(content, pa.schema([field]), "ignore")
+            except pa.ArrowException:
+                self._schema = self._schema.set(at, field.with_type(_with_floats(field.type)))
+        return self._schema != earlier
+
+
+def _rows_of(table: pa.Table, lines: _Lines, start: int) -> Rows:
+    (batch,) = table.combine_chunks().to_batches()
+    numbers = lines.numbers[start : start + len(batch)]
+    return rows_of_arrow(batch, numbers, row=lambda at: lines.row(start + at))
+
+
+def _parse(content: bytes, schema: pa.Schema, with_other_fields: str) -> pa.Table:
+    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
+    parsing = pyarrow.json.ParseOptions(schema, unexpected_field_behavior=with_other_fields)
+    return pyarrow.json.read_json(io.BytesIO(content), reading, parsing)
+
+
+def _type_of(value: Any) -> pa.DataType:
+    if isinstance(value, dict):
+        return pa.struct({name: _type_of(item) for name, item in value.items()})
+    if isinstance(value, list):
+        return pa.list_(_type_of(next((item for item in value if item is not None), None)))
+    if isinstance(value, JSONNumber):
+        return pa.int64() if value.lstrip("-").isdigit() else pa.float64()
+    return pa.null() if value is None else pa.bool_() if isinstance(value, bool) else pa.string()
+
+
+def _with_floats(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct({field.name: _with_floats(field.type) for field in kind})
+    if pa.types.is_list(kind):
+        return pa.list_(_with_floats(kind.value_type))
+    return pa.float64() if kind == pa.int64() else kind

@@ -1,7 +1,7 @@
 """Parquet, with paths or embedded images.
 
 Parquet is read a row group at a time, which would make shuffled access hundreds of times too
-dear. So embedded images are copied into the cache, once; see `sources/embedded.py`.
+dear. So embedded images are copied into the cache, once; see `index/embedded.py`.
 """
 
 from collections.abc import Iterator
@@ -12,17 +12,20 @@ import pyarrow as pa
 from datamodules.errors import DataError, gist
 from datamodules.io.limits import check_record_count
 from datamodules.io.storage import DataPath
-from datamodules.sources.index import IndexRows
-from datamodules.sources.layouts.rows import RowReader
-from datamodules.sources.layouts.whole_columns import ROWS_AT_ONCE, ROWS_WITH_IMAGES, read_batches
-from datamodules.sources.records import ReadContext
+from datamodules.sources.reading import ReadContext
+from datamodules.sources.tables.rows import (
+    ROWS_WITH_IMAGES,
+    Rows,
+    rows_at_once,
+    rows_of_batches,
+)
 
 _BATCH_BYTES = 1 << 24
 
 
-def read(path: DataPath, context: ReadContext) -> IndexRows:
-    context.info.unit = "row"
-    return read_batches(_batches(path.on_disk(), context.name), RowReader(context, "Parquet"))
+def read(path: DataPath, context: ReadContext) -> Iterator[Rows]:
+    yield from rows_of_batches(_batches(path.on_disk(), context.name), context)
+    path.discard_copy()  # all that it held is in the cache's entry
 
 
 def _batches(path: DataPath, name: str) -> Iterator[pa.RecordBatch]:
@@ -40,8 +43,8 @@ def _batches(path: DataPath, name: str) -> Iterator[pa.RecordBatch]:
 
 
 def _batch_size(table: Any) -> int:
-    if any("binary" in str(field.type) for field in table.schema_arrow):
-        return ROWS_WITH_IMAGES
     groups = map(table.metadata.row_group, range(table.num_row_groups))
     widest = max((own.total_byte_size // max(1, own.num_rows) for own in groups), default=0)
-    return min(ROWS_AT_ONCE, max(ROWS_WITH_IMAGES, _BATCH_BYTES // (widest + 1)))
+    return min(
+        rows_at_once(table.schema_arrow), max(ROWS_WITH_IMAGES, _BATCH_BYTES // (widest + 1))
+    )

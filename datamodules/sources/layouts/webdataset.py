@@ -5,18 +5,28 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from posixpath import basename, normpath
+from typing import Any
 
 from datamodules.errors import DataError, gist
+from datamodules.imaging.headers import UNKNOWN, size_if_readable
+from datamodules.io.files.text import decode
 from datamodules.io.storage import DataPath
-from datamodules.io.text import decode
-from datamodules.sources.file_kinds import is_harmless, is_image, note_new_suffix, stem_of
-from datamodules.sources.headers import size_if_readable
-from datamodules.sources.index import IndexRows
-from datamodules.sources.layouts.columns import likely_captions, listed
-from datamodules.sources.layouts.extras import ExtraReader
-from datamodules.sources.layouts.siblings import Siblings, captions_in
-from datamodules.sources.records import UNKNOWN, ImageRef, IndexRow, ReadContext
-from datamodules.sources.wanted import SOURCE_FILE, ExtraImage
+from datamodules.sources.discovery.file_kinds import is_harmless, is_image, stem_of
+from datamodules.sources.keys import hash_of
+from datamodules.sources.layouts.siblings import Siblings
+from datamodules.sources.paths import images_like
+from datamodules.sources.reading import ImageRef, ReadContext
+from datamodules.sources.tables.names import NO_CAPTIONS, choices, listed, possible_captions
+from datamodules.sources.tables.rows import (
+    CAPTIONS,
+    IMAGE,
+    MEMBER_KEY,
+    Rows,
+    find_name,
+    plain,
+    rows_of_dicts,
+)
+from datamodules.sources.wanted import SOURCE_ROW
 
 
 @dataclass(slots=True)
@@ -25,21 +35,18 @@ class _Member:
     offset: int
     length: int
     image_size: tuple[int, int] = UNKNOWN
-    content: bytes = b""
+    content: bytes = b""  # of a text
+    key: int = 0  # of a reference: its bytes, which many samples may repeat
 
     @property
     def ref(self) -> ImageRef:
-        return ImageRef(self.name, self.offset, self.length, self.image_size)
+        return ImageRef(self.name, self.offset, self.length, *self.image_size, self.key)
 
 
-Sample = dict[str, _Member]  # by extension
-
-
-def read(path: DataPath, context: ReadContext) -> IndexRows:
-    context.single_images(
-        "WebDataset" + ", no captions" * (context.options.layout == "uncaptioned")
-    )
+def read(path: DataPath, context: ReadContext) -> Iterator[Rows]:
+    context.refuse_pairs()
     context.info.unit, context.info.is_read_in_place = "", True
+    context.info.layouts_taken.append("sidecars")
     try:
         with path.open() as file, tarfile.open(fileobj=file, mode="r:") as shard:
             members = _members(shard, context)
@@ -48,18 +55,25 @@ def read(path: DataPath, context: ReadContext) -> IndexRows:
             f"{path}: damaged tar file ({gist(error)}). Copy it again, or if it is compressed, "
             "unpack it."
         ) from error
-    by_name, extras = {normpath(member.name): member for member in members}, ExtraReader(context)
-    for number, sample in enumerate(_samples(members, context)):
-        if record := _Sample(sample, by_name, context).record(number, extras):
-            yield record
-    extras.finish()
+    by_name = {normpath(member.name): member for member in members}
+    names = sorted(by_name)
+
+    def find_members(pattern: str) -> list[ImageRef]:
+        found = images_like(pattern, names) if "*" in pattern else [pattern]
+        return [by_name[name].ref for name in found if name in by_name]
+
+    context.find_members = find_members
+    samples = (_Sample(*sample, context) for sample in _samples(members, context))
+    rows = ((number, sample.row(number)) for number, sample in enumerate(samples))
+    return rows_of_dicts(((number, row) for number, row in rows if row), context)
 
 
 def _members(shard: tarfile.TarFile, context: ReadContext) -> list[_Member]:
     """In one pass, which takes from each all that may be wanted of it."""
     options, members = context.options, []
-    texts = ("txt", "caption", "json", options.columns.get("prompt"), *options.wanted.text_columns)
-    text_endings = tuple(f".{own.lower()}" for own in texts if own)
+    texts = ("txt", "caption", "json", *options.columns.values(), *options.wanted.text_columns)
+    text_endings = tuple(f".{extension.lower()}" for extension in texts if extension)
+    has_references = options.wanted.references or options.columns.get("ref_img_path")
     for found in shard:
         if found.islnk() or found.issym():
             remedy = "Make the shard again, with tar --dereference --hard-dereference."
@@ -68,6 +82,9 @@ def _members(shard: tarfile.TarFile, context: ReadContext) -> list[_Member]:
             member, name = _Member(found.name, found.offset_data, found.size), found.name.lower()
             if is_image(name) or name.endswith(f".{options.columns.get('img_path')}"):
                 member.image_size = size_if_readable(file, context.limits)
+                if has_references and found.size <= context.limits.image_bytes:
+                    file.seek(0)
+                    member.key = hash_of(file.read())
             elif name.endswith(text_endings) and found.size <= context.limits.line_bytes:
                 member.content = file.read()
             members.append(member)
@@ -79,29 +96,31 @@ def _members(shard: tarfile.TarFile, context: ReadContext) -> list[_Member]:
     return members
 
 
-def _samples(members: list[_Member], context: ReadContext) -> Iterator[Sample]:
+def _samples(
+    members: list[_Member], context: ReadContext
+) -> Iterator[tuple[str, dict[str, _Member]]]:
+    """(a key, its members by extension)."""
     dotted = _keys_with_dots([member.name for member in members], context)
-    samples: dict[str, Sample] = defaultdict(dict)
+    samples: dict[str, dict[str, _Member]] = defaultdict(dict)
     for member in members:
         key = member.name
         while key not in dotted and "." in basename(key):
             key = stem_of(key)
         extension = member.name[len(key) + 1 :].lower()
         if extension in samples[key]:  # the key is in use again
-            yield samples.pop(key)
+            yield key, samples.pop(key)
         samples[key][extension] = member
-    yield from samples.values()
+    yield from samples.items()
 
 
 def _keys_with_dots(names: list[str], context: ReadContext) -> set[str]:
     """A key ends at its first dot, unless an image and its caption share more, as "v2.0" is."""
-    if any("." in column for column in context.options.columns.values()):
+    references = (reference.column for reference in context.options.wanted.references)
+    if any("." in column for column in (*context.options.columns.values(), *references)):
         return set()
     keys = {stem_of(name) for name in names if is_image(name) and "." in basename(stem_of(name))}
-    if context.options.layout != "uncaptioned" or context.options.wanted.images:
+    if context.options.layout != "uncaptioned" or context.options.wanted.all_images:
         keys &= {stem_of(name) for name in names if not is_image(name)}
-    if keys:
-        context.info.account.corrected("it left out a shard's images that have dots in their names")
     return keys
 
 
@@ -111,87 +130,79 @@ def _shown(member: str, context: ReadContext) -> str:
 
 @dataclass
 class _Sample:
-    """The members that share a key."""
+    """The members that share a key. An image's column is its extension, such as "mask.png"."""
 
-    own: Sample
-    members: dict[str, _Member]  # the whole shard's, by name
+    key: str
+    members: dict[str, _Member]
     context: ReadContext
 
-    def record(self, number: int, extras: ExtraReader) -> IndexRow | None:
-        context = self.context
-        wanted, account = context.options.wanted, context.info.account
-        image, first = self._image(), next(iter(self.own.values()))
-        if not image:
-            if not is_harmless(first.name):
-                account.leave_out("without an image", _shown(first.name, context))
+    def row(self, number: int) -> dict[str, Any] | None:
+        context, account = self.context, self.context.info.account
+        if (target := self._target()) is None:
+            if not is_harmless(first := next(iter(self.members.values())).name):
+                chosen = context.options.columns.get("img_path")
+                remedy = f'It has no "{chosen}" (found {listed(self.members)}).' if chosen else ""
+                account.leave_out("without an image", _shown(first, context), remedy=remedy)
             return None
-        name = f"{context.name}#{self.own.get('json', image).name}"
-        siblings = Siblings(context, name, self._text)
-        if not (captions := self._captions(siblings)):
-            account.leave_out(
-                "without a caption", _shown(image.name, context), remedy=self._remedy(siblings)
-            )
-            return None
-        note_new_suffix(image.name, account)
-        others = tuple(self._extra_image(extra, image).ref for extra in wanted.images)
-        record = IndexRow(
-            number, (image.ref,), captions, extra_images=others, split=siblings.split()
+        image = self.members[target]
+        siblings = Siblings(context, f"{context.name}#{self.key}", self._text)
+        after_image = (
+            own for own in self.members if own.endswith(".txt") and is_image(f".{own[:-4]}")
         )
-        if not wanted.text_columns:
-            return record
-        row = {SOURCE_FILE: context.name} | siblings.row(wanted.text_columns)
-        return extras.complete(record, row, name, number)
+        captions = siblings.captions(after_image) if context.options.needs_caption else [""]
+        if not captions:
+            remedy = self._remedy(siblings)
+            account.leave_out("without a caption", _shown(image.name, context), remedy=remedy)
+            return None
 
-    def _image(self) -> _Member | None:
+        key = hash_of(f"{basename(context.name)}#{self.key}")
+        row = {IMAGE: image.ref._replace(key=key), CAPTIONS: captions, MEMBER_KEY: self.key}
+        images = {own: member.ref for own, member in self.members.items() if is_image(f".{own}")}
+        others = {
+            own: ref for own, ref in images.items() if own != target and not self._is_led_to(own)
+        }
+        return row | {SOURCE_ROW: number} | siblings.row() | others
+
+    def _target(self) -> str | None:
+        """The extension of the image that is trained on."""
         options = self.context.options
         if chosen := options.columns.get("img_path"):
-            return self.own.get(chosen)
-        images = [own for ending, own in self.own.items() if is_image(f".{ending}")]
-        extras = [self._find(extra, image) for extra in options.wanted.images for image in images]
-        images = [image for image in images if image not in extras]
+            return find_name(self.members, chosen)
+        named = [image.column for image in options.wanted.all_images]
+        named = list(map(plain, [*named, options.columns.get("ref_img_path", "")]))
+        images = [own for own in self.members if is_image(f".{own}") and plain(own) not in named]
+        images = [extension for extension in images if not self._is_led_to(extension)]
         if len(images) > 1:
+            advice = choices("img_path", images, {own: self.members[own].ref for own in images})
             raise DataError(
-                f"{self.context.name}: {images[0].name} and {images[1].name} share a key. Choose "
-                'one by its extension, as in columns={"img_path": "jpg"}, or name the other in '
-                "extra_images."
+                f'{self.context.name}: several images share the key "{self.key}". {advice}'
             )
         return next(iter(images), None)
 
-    def _captions(self, siblings: Siblings) -> list[str]:
-        options = self.context.options
-        if options.wanted.prompts or options.layout == "uncaptioned":
-            return [""]
-        if options.columns.get("prompt"):
-            return siblings.chosen_captions()
-        after_image = (
-            own for own in self.own if is_image(stem_of(f".{own}")) and own.endswith(".txt")
+    def _is_led_to(self, extension: str) -> bool:
+        """Whether a pattern leads to this member from another of the sample."""
+        find, member = self.context.find_members, self.members[extension]
+        assert find is not None
+        return any(
+            member.ref in find(extra.beside(other.name))
+            for extra in self.context.options.wanted.all_images
+            for other in self.members.values()
+            if extra.pattern and other is not member and is_image(other.name)
         )
-        return siblings.in_files(["txt", "caption", *after_image]) or captions_in(siblings.fields)
 
     def _remedy(self, siblings: Siblings) -> str:
-        fields = likely_captions(siblings.fields)
-        files = [own for own in self.own if own != "json" and not is_image(f".{own}")]
-        remedy = 'To train with no captions, pass layout="uncaptioned".'
-        for name in [*fields, *files][:1]:
-            remedy = f'If "{name}" is the caption, pass columns={{"prompt": "{name}"}}. {remedy}'
-        return remedy
-
-    def _find(self, extra: ExtraImage, image: _Member) -> _Member | None:
-        """In a shard, an image's column is its extension, such as "mask.png"."""
-        if extra.column:
-            return self.own.get(extra.column.lower())
-        return self.members.get(extra.beside(image.name))
-
-    def _extra_image(self, extra: ExtraImage, image: _Member) -> _Member:
-        if member := self._find(extra, image):
-            return member
-        raise DataError(
-            f'{self.context.name}: {image.name} has no "{extra.column or extra.pattern}" (found '
-            f"{listed(self.own)}). Correct extra_images, or add it to the shard."
-        )
+        files = {own: self._text(own) or own for own in self.members if own != "json"}
+        row = siblings.fields | {
+            own: text for own, text in files.items() if not is_image(f".{own}")
+        }
+        candidates = possible_captions(row)
+        chosen = self.context.options.columns.get("prompt")
+        advice = [f'It has no "{chosen}".'] * bool(chosen)
+        advice += [choices("prompt", candidates, row)] if candidates else []
+        return " ".join([*advice, NO_CAPTIONS])
 
     def _text(self, extension: str) -> str | None:
-        if (member := self.own.get(extension)) is None:
+        if (member := self.members.get(extension.lower())) is None:
             return None
         name, limits = f"{self.context.name}#{member.name}", self.context.limits
         if member.length > limits.line_bytes:

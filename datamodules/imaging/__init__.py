@@ -1,0 +1,1 @@
+"""Image files: their formats, headers, decoding, colours and geometry."""

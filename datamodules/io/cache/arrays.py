@@ -1,0 +1,103 @@
+"""Arrays with an entry for each record, which are too large for every process to hold.
+
+They are kept in the cache and memory-mapped, so the ranks and workers of a node share one copy.
+A small data set does without, and so does one whose cache cannot be written.
+"""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import pyarrow as pa
+
+from datamodules.io.cache.entries import CannotWrite, cached, mark_used
+from datamodules.io.storage import DataPath
+
+MANY_RECORDS = 50_000
+_FILE = "array.npy"
+_IN_USE: WeakValueDictionary[int, "_Mapped"] = WeakValueDictionary()
+
+
+def kept(
+    purpose: str, state: str | None, options: object, compute: Callable[[], np.ndarray]
+) -> np.ndarray:
+    """What `compute` gives, which one process works out for all, and for later runs.
+
+    It must depend on nothing but `state` and `options`. With a state of None, nothing is kept.
+    """
+    if state is None:
+        return compute()
+    compute = cache(compute)
+
+    def build(entry: Path) -> None:
+        np.save(entry / _FILE, compute())
+
+    try:
+        return _mapped(cached(purpose, None, repr((state, options)), None, build) / _FILE)
+    except CannotWrite:
+        return compute()
+
+
+def shared(array: np.ndarray) -> np.ndarray:
+    """The same values, read-only. For what is quick to work out, and only dear to hold."""
+    if len(array) < MANY_RECORDS or getattr(array, "file", None):
+        return array
+    content = hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
+    return kept("shared", content, (array.dtype.str, array.shape), lambda: array)
+
+
+class KeptTable:
+    """As `kept`, for columns of text or lists."""
+
+    def __init__(self, purpose: str, state: str | None, compute: Callable[[], pa.Table]) -> None:
+        def serialized() -> np.ndarray:
+            table, sink = compute(), pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, table.schema) as stream:
+                stream.write_table(table)
+            return np.frombuffer(sink.getvalue(), np.uint8)
+
+        self._bytes = kept(purpose, state, None, serialized)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"_bytes": self._bytes}
+
+    @cached_property
+    def columns(self) -> dict[str, pa.ChunkedArray]:
+        table = pa.ipc.open_stream(pa.py_buffer(self._bytes)).read_all()
+        return dict(zip(table.column_names, table.columns, strict=True))
+
+
+def mark_arrays_used() -> None:
+    """Or another job on a shared cache would remove them after a week."""
+    for reference in _IN_USE.valuerefs():
+        if (array := reference()) is not None and array.file:
+            mark_used(array.file.parent)
+
+
+class _Mapped(np.ndarray):
+    """A worker that is spawned maps the file itself, instead of getting a copy."""
+
+    file: Path | None = None  # its parts and copies have none
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.file and self.file.exists():
+            return _mapped, (self.file,)
+        return np.asarray(self).__reduce_ex__(protocol)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return np.asarray(array)[()]  # the result of a sum or a comparison is a plain one
+
+
+def _mapped(file: Path) -> np.ndarray:
+    """Not through np.load, whose map would hold a file handle."""
+    with file.open("rb") as header:
+        np.lib.format.read_magic(header)
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(header)
+        values = np.frombuffer(DataPath.of(file).map()[header.tell() :], dtype)
+    array = values.reshape(shape, order="F" if is_fortran else "C").view(_Mapped)
+    array.file, _IN_USE[id(array)] = file, array
+    return array

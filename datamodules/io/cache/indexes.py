@@ -1,0 +1,108 @@
+"""What is worked out once from users' files: kept in the cache, and shared through `index_dir`."""
+
+import hashlib
+import io
+import shutil
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import IO
+
+from datamodules.errors import gist
+from datamodules.io.cache.entries import cached
+from datamodules.io.failures import StorageError, UnusableFile
+from datamodules.io.files.whole import writing_whole
+from datamodules.io.notices import warn
+from datamodules.io.storage import DataPath, list_folders_of
+
+SHARED_SUFFIX = ".t2i-index"
+_SHARED_FILES = {"index", "info.json", "sizes.npy", "places.npy"}
+
+
+def state_of(paths: Iterable[DataPath]) -> str:
+    """Changes when the version of one of the paths does. `same_state` needs it to stay as it is."""
+    digest = hashlib.sha256()
+    for path in paths:
+        digest.update(repr((str(path), tuple(path.version() or (0, 0, 0)))).encode())
+    return digest.hexdigest()
+
+
+def state_of_many(paths: list[DataPath]) -> str:
+    """As `state_of`, except that of remote files it knows only what listings tell."""
+    if not any(path.url for path in paths):
+        return state_of(paths)
+    list_folders_of(paths, pages_too=True)
+    versions = (own.listed_version() if (own := path.remote) else path.version() for path in paths)
+    return hashlib.sha256(repr([*zip(map(str, paths), versions, strict=True)]).encode()).hexdigest()
+
+
+def cached_index(
+    purpose: str,
+    source: DataPath | None,
+    state: str,
+    options: object,
+    build: Callable[[Path], None],
+) -> Path:
+    """As `cached`, with the entry taken from `index_dir` if it is there, and else put there."""
+    if source is None or source.storage.index_dir is None:
+        return cached(purpose, str(source) if source else None, state, options, build)
+    folder, is_sound = DataPath.of(source.storage.index_dir, source.storage), True
+
+    def shared(entry: Path) -> DataPath:
+        return folder / f"{entry.parent.name}-{entry.stem}{SHARED_SUFFIX}"
+
+    def fetch_or_build(entry: Path) -> None:
+        nonlocal is_sound
+        with suppress(UnusableFile, zipfile.BadZipFile, zlib.error), shared(entry).open() as file:
+            return unbundle(file, entry)
+        is_sound = False
+        for left in list(entry.iterdir()):
+            left.unlink()
+        return build(entry)
+
+    if folder.url:
+        list_folders_of([folder / "any"])
+    entry = cached(purpose, str(source), state, options, fetch_or_build)
+    # Embedded images are the data itself, which each node must copy anyway.
+    is_small = {own.name for own in entry.iterdir()} <= _SHARED_FILES
+    if is_small and not (is_sound and shared(entry).is_file()):
+        try:
+            _publish(entry, shared(entry))
+        except (OSError, StorageError) as error:
+            warn(f"index_dir {folder} cannot be written, so nothing is shared: {gist(error)[:80]}.")
+    return entry
+
+
+def bundled(entry: Path) -> bytes:
+    _bundle(entry, file := io.BytesIO())
+    return file.getvalue()
+
+
+def unbundle(file: IO[bytes], entry: Path) -> None:
+    with zipfile.ZipFile(file) as bundle:
+        for name in bundle.namelist():
+            if name not in _SHARED_FILES:
+                raise zipfile.BadZipFile(name)
+            with bundle.open(name) as packed, (entry / name).open("wb") as own:
+                shutil.copyfileobj(packed, own)
+
+
+def _bundle(entry: Path, file: IO[bytes]) -> None:
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as bundle:
+        for own in sorted(entry.iterdir()):
+            bundle.write(own, own.name)
+
+
+def _publish(entry: Path, target: DataPath) -> None:
+    """It appears whole or not at all."""
+    if remote := target.remote:
+        with NamedTemporaryFile(dir=entry.parent) as file:
+            _bundle(entry, file)
+            file.flush()
+            return remote.put(Path(file.name))
+    with writing_whole(Path(str(target))) as whole:
+        _bundle(entry, whole)
+    return None

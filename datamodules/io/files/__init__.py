@@ -1,0 +1,1 @@
+"""Readers of text, configs, zip files and .npy files."""

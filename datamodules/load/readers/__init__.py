@@ -1,0 +1,1 @@
+"""A reader for each kind of data. It gives the images and texts that a batch asks for."""

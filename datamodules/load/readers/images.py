@@ -1,0 +1,119 @@
+"""Records whose images are decoded: with text, or in pairs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from datamodules.errors import BadRecord
+from datamodules.imaging.colours import has_unusual_depth
+from datamodules.imaging.decode import JPEGS, Decoded, Decoding, decode_for, decode_mask
+from datamodules.imaging.geometry import View, cover, covering_size
+from datamodules.imaging.headers import Picture, open_image, size_if_readable
+from datamodules.load.readers.base import Arrays, ImageOrigin, ImageRequest, TextRequest, by_name
+from datamodules.load.readers.prompts import PromptReader
+from datamodules.plan.buckets import Size
+from datamodules.sources.fields import PIXELS
+from datamodules.sources.images import ImageSource
+
+
+@dataclass(frozen=True)
+class ImageReader(PromptReader):
+    source: ImageSource
+    decoding: Decoding = Decoding()  # noqa: RUF009
+
+    def images(self, request: ImageRequest) -> dict[int, Arrays]:
+        wanted = zip(request.indices.tolist(), request.views, strict=True)
+        records = [self._images_of(index, view, request.sizes) for index, view in wanted]
+        return {slot: by_name(record[slot] for record in records) for slot in request.sizes}
+
+    def fetch(self, images: ImageRequest, texts: TextRequest) -> None:
+        """They are decoded later, one at a time, since they are many times larger then."""
+        for index in filter(self.source.is_fetched, images.indices.tolist()):
+            for slot in images.sizes:
+                self._picture(index, slot)
+
+    def conventions(self) -> dict[str, object]:
+        return {"class folders": self.source.classes, **super().conventions()}
+
+    def decoded(self, slot: int, picture: Picture, needed: Callable[[Size], Size]) -> Decoded:
+        """Upright, and not yet cropped."""
+        if self.source.fields.images[slot].is_mask:
+            return Decoded.whole(decode_mask(picture, self.source.limits))
+        return decode_for(picture, self.source.limits, self.decoding, needed)
+
+    def image_origin(self, index: int, slot: int, size: Size | None) -> ImageOrigin:
+        picture, field = self._picture(index, slot), self.source.fields.images[slot]
+        upright = size_if_readable(picture, self.source.limits)
+        inputs: list[object] = [picture, upright, size, tuple(self.decoding.background)]
+        if not isinstance(picture, bytes):  # it has no file, so it is known by its pixels
+            inputs[0] = self.image(index, slot, size, View())[PIXELS.name].transpose(1, 2, 0)
+        elif not field.is_mask:
+            inputs += self._conversions(picture)
+        if field.is_aligned:
+            inputs += [self._target_size(index), field.is_mask]
+        return ImageOrigin({PIXELS.name: inputs}, upright)
+
+    def _images_of(
+        self, index: int, view: View, sizes: Mapping[int, Size | None]
+    ) -> dict[int, dict[str, np.ndarray]]:
+        found, target_size = {}, None
+        for slot, size in sizes.items():
+            assert size is not None
+            like = None
+            if self.source.fields.images[slot].is_aligned:
+                like = target_size or self._target_size(index)
+            picture, needed = (
+                self._picture(index, slot),
+                partial(covering_size, size=size, like=like),
+            )
+            try:
+                image = self.decoded(slot, picture, needed)
+            except BadRecord as error:
+                raise error.at(self.source.describe(index, slot), slot) from error
+            target_size = image.size if slot == 0 else target_size
+            found[slot] = fitted(image, size, view, needed(image.size))
+        return found
+
+    def _conversions(self, content: bytes) -> list[str]:
+        """Only the images that these change get other keys, so a store keeps the rest."""
+        try:
+            image = open_image(content, self.source.limits)
+        except BadRecord:
+            return []
+        to_srgb = self.decoding.to_srgb and bool(image.info.get("icc_profile"))
+        is_scaled = self.decoding.is_scaled and image.format in JPEGS
+        applied = {"declared depth": has_unusual_depth(image), "srgb": to_srgb, "scaled": is_scaled}
+        return [name for name in applied if applied[name]]
+
+    def _target_size(self, index: int) -> Size:
+        return size_if_readable(self._picture(index, 0), self.source.limits)
+
+    def _picture(self, index: int, slot: int) -> Picture:
+        try:
+            return self.source.picture(index, slot)
+        except BadRecord as error:
+            raise error.at(self.source.describe(index, slot), slot) from error
+
+
+def fitted(
+    image: Decoded, size: Size, view: View, resized: Size | None = None
+) -> dict[str, np.ndarray]:
+    """A decoded image's arrays, at the size of a bucket."""
+    crop, offsets = cover(image.pixels, size, view, resized)
+    if crop.shape[2] == 1:
+        crop = _as_binary_as(image.pixels, crop)
+    return {
+        "images": crop.transpose(2, 0, 1),
+        "original_sizes": np.array(image.size),
+        "crop_offsets": np.array(offsets),
+    }
+
+
+def _as_binary_as(mask: np.ndarray, resized: np.ndarray) -> np.ndarray:
+    """If the mask has only two values, it is rid of those that resizing put between them."""
+    low, high = mask.min(), mask.max()
+    if ((mask != low) & (mask != high)).any():
+        return resized
+    return np.where(resized > (int(low) + int(high)) // 2, high, low)

@@ -1,0 +1,1 @@
+"""From what the user named to the files and folders that hold one split."""

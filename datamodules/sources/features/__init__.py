@@ -1,0 +1,1 @@
+"""The .npy feature sets of MSCOCO and JourneyDB."""

@@ -1,0 +1,1 @@
+"""A file's records as an Arrow table in the cache, and the way to their images."""

@@ -1,0 +1,1 @@
+"""The conventions by which a folder's images get their captions."""
