@@ -35,7 +35,8 @@ class FluxFineTune(lightning.LightningModule):
             txt_ids=text.new_zeros(text.shape[1], 3),
             guidance=torch.ones_like(time) if self.transformer.config.guidance_embeds else None,
         ).sample
-        self.log("loss", loss := F.mse_loss(velocity, noise - data), prog_bar=True)
+        errors = (velocity - (noise - data)).square().mean((1, 2))
+        self.log("loss", loss := (errors * batch["valid"]).mean(), prog_bar=True)
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

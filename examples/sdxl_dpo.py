@@ -29,7 +29,7 @@ class SDXLDPO(lightning.LightningModule):
         noise = torch.randn_like(batch["latents_win"])  # shared, as the time is
         times = torch.randint(len(self.scheduler), (len(noise),), device=self.device)
         win, lose = (self.gain(batch, side, noise, times) for side in ("_win", "_lose"))
-        loss = -F.logsigmoid(self.hparams.beta * (win - lose)).mean()
+        loss = (-F.logsigmoid(self.hparams.beta * (win - lose)) * batch["valid"]).mean()
         self.log("loss", loss, prog_bar=True)
         return loss
 

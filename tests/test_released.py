@@ -23,7 +23,7 @@ def copy(tmp_path):
 def test_a_checkpoint_goes_on_with_the_same_batches(kind):
     found = batches_after(f"checkpoints/{kind}.ckpt", every_kind()[kind])
     for batch, expected in zip(found, torch.load("batches.pt")[kind], strict=True):
-        assert batch.keys() == expected.keys()
+        assert batch.keys() - {"valid"} == expected.keys() - {"valid"}
         for key, value in expected.items():
             if torch.is_tensor(value):
                 slack = 1e-6 * key.startswith("latents")  # exp() rounds by the processor
@@ -37,10 +37,12 @@ def test_a_checkpoint_goes_on_with_the_same_batches(kind):
 def test_the_same_state_is_saved(kind):
     """That pins the fingerprint's keys and digests, and the order of the batching's fields."""
     data = every_kind()[kind]
-    (own := trainer(max_steps=STOP, limit_val_batches=0)).fit(Recorder(), datamodule=data)
+    name, own = type(data).__name__, trainer(max_steps=STOP, limit_val_batches=0)
+    own.fit(Recorder(), datamodule=data, ckpt_path=f"checkpoints/{kind}.ckpt")
     own.save_checkpoint("now.ckpt")
-    name = type(data).__name__
-    assert torch.load("now.ckpt")[name] == torch.load(f"checkpoints/{kind}.ckpt")[name]
+    now, then = (torch.load(path)[name] for path in ("now.ckpt", f"checkpoints/{kind}.ckpt"))
+    assert now["fingerprint"].items() >= then["fingerprint"].items()
+    assert (now["version"], now["batching"][:3]) == (2, then["batching"])
 
 
 def skip_unless_its_encoders_load(name):
@@ -63,7 +65,7 @@ def test_packing_a_store_again_encodes_nothing(t2i, name):
     assert shards() == before
 
     then, now = (json.loads((root / name / "store.json").read_text()) for root in (FIXTURE, Path()))
-    for key in ("version", "shards", "roles", "encoders", "preprocessing", "latent_scale"):
+    for key in ("shards", "roles", "encoders", "preprocessing", "latent_scale"):
         assert now[key] == then[key]
     for split, entry in then["splits"].items():
         assert now["splits"][split]["digest"] == entry["digest"]

@@ -5,9 +5,18 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
-from helpers import REPO
-from second_release import every_kind, on_its_ranks, run_on
+from helpers import REPO, Recorder, signatures, trainer
+from second_release import (
+    STOP,
+    ReleasedRecorder,
+    every_kind,
+    on_its_ranks,
+    own_trainer,
+    run_on,
+    with_released_keys,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -22,3 +31,26 @@ def expected(kind):
 @pytest.mark.parametrize("kind", list(every_kind()))
 def test_a_checkpoint_goes_on_with_the_same_batches(kind):
     assert on_its_ranks(run_on, kind, f"checkpoints/{kind}.ckpt") == expected(kind)
+
+
+def test_its_rules_are_said_once_and_outlast_a_second_resume(caplog):
+    data, own = every_kind()["val_fraction"], own_trainer("val_fraction", 5)
+    own.fit(ReleasedRecorder(), datamodule=data, ckpt_path="checkpoints/val_fraction.ckpt")
+    own.save_checkpoint("later.ckpt")
+    assert [run_on("val_fraction", "later.ckpt")] == expected("val_fraction")
+    assert caplog.text.count("goes on as it began") == 1
+
+
+def test_validating_its_checkpoint_takes_the_records_that_it_held_out():
+    data, model = every_kind()["val_fraction"], Recorder()
+    trainer().validate(model, datamodule=data, ckpt_path="checkpoints/val_fraction.ckpt")
+    predicted = [index for batch in expected("val_fraction")[0]["predicted"] for index, _ in batch]
+    assert set(model.evaluated) >= set(predicted)
+
+
+def test_a_loader_of_ones_own_takes_its_state():
+    (data := every_kind()["val_fraction"]).setup("fit")
+    loader = data.train_dataloader()
+    loader.load_state_dict(torch.load("checkpoints/val_fraction.ckpt")["ImageTextDataModule"])
+    found = signatures(map(with_released_keys, loader))
+    assert found and found == expected("val_fraction")[0]["trained"][STOP:][: len(found)]

@@ -114,7 +114,7 @@ def _split_as_text(name: str, own: "SplitSurvey") -> Iterator[str]:
     from datamodules.tools.survey import PERCENTILES
 
     yield f"{name}: {describe_split(own.split)}"
-    yield from (f"  {line}" for line in details_of(own.split.source.account))
+    yield from (f"  {line}" for line in details_of(own.split.account))
     if table := own.percentiles():
         yield f"  {'percentile':14}" + "".join(f"{level:>7}" for level in PERCENTILES)
     for measure, values in table.items():

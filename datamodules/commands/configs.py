@@ -54,9 +54,10 @@ class ConfigParser(ShortErrors, LightningArgumentParser):
             if hint == name:
                 advice = " It belongs to another class than the one in use, or to another section."
             raise DataError(f'there is no option "{name}".{advice}')
+        message = re.sub(_UNION_NOISE, "", message)
         if "storage_options" in message:  # without the value, which may hold a secret
             raise DataError('storage_options must be a dict, as in \'{"endpoint_url": "..."}\'.')
-        message = re.sub(r'Parser key "([^"]+)":\s*', r"\1: ", re.sub(_UNION_NOISE, "", message))
+        message = re.sub(r'Parser key "([^"]+)":\s*', r"\1: ", message)
         super().error(" ".join(re.sub(r"(?m)(^|(?<=: ))\s*- ", "", message).split()))
 
     def _names(self) -> set[str]:

@@ -51,6 +51,8 @@ def parser() -> Parser:
         type=positive,
         metavar="N",
     )
+    parser.option("keep-pixels", "keep the pixels beside what encoders give", action="store_true")
+    parser.option("prune", "delete the files that the store no longer uses", action="store_true")
     parser.option("pixels-only", "extra images not to encode", nargs="+", metavar="NAME")
     parser.option(
         "encoded-only", "extra images whose pixels are not kept", nargs="+", metavar="NAME"
@@ -113,4 +115,5 @@ def main(args: list[str]) -> None:
         source_name=type(data).__name__,
         config=find_config(options.data),
         shard_size=options.shard_size,
+        prune=options.prune,
     )

@@ -25,7 +25,7 @@ def main(args: list[str]) -> None:
     dataset = open_data(options.data, options.overrides).open_dataset()
     plan = dataset.plan(options.epoch, options.world_size)
     sources: list[dict[str, Any]] = [
-        {"source": split.source.name, "left_out": split.source.account.counts}
+        {"source": split.source.name, "left_out": split.account.counts}
         | summarize(plan.of_source(number), split.records, split.source.sizes())
         for number, split in dataset.splits.train.items()
     ]

@@ -40,7 +40,7 @@ def main(args: list[str]) -> None:
 
     dataset = open_data(options.data, options.overrides).open_dataset()
     if options.ckpt_path:
-        steps = preview.steps_before(dataset, options.ckpt_path, options.batches or 2)
+        dataset, steps = preview.steps_before(dataset, options.ckpt_path, options.batches or 2)
     else:
         steps = preview.steps_from(
             dataset, options.step or 0, options.world_size or 1, options.batches or 1

@@ -5,7 +5,7 @@ import hashlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from functools import cached_property
 from numbers import Integral, Real
 from pathlib import Path
@@ -15,8 +15,10 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from datamodules.datasets.dealing import MAX_CROP, crop_limited
 from datamodules.datasets.options import HasOptions, with_options
-from datamodules.datasets.selection import select
+from datamodules.datasets.released import ReleasedRules, released_rules
+from datamodules.datasets.selection import SourceSplits, divided, without_excluded, without_leaks
 from datamodules.datasets.split import Split
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError, require
@@ -29,12 +31,13 @@ from datamodules.load.context import Augmentation
 from datamodules.load.readers.base import Reader
 from datamodules.plan.batching import Batching
 from datamodules.plan.dealing import Records
-from datamodules.plan.position import CAPTIONS, Fingerprint
+from datamodules.plan.position import CAPTIONS, EXTRA, Fingerprint, differences, is_state
 from datamodules.plan.schedules import Schedule, SingleSchedule
 from datamodules.plan.steps import Plan
 from datamodules.sources.exclude import read_list
 from datamodules.sources.fields import TEXT_EMBEDS, Text
 from datamodules.sources.index.building import FileToIndex
+from datamodules.sources.layouts.dataset import FROZEN_CAPTIONS
 from t2i_tokenizers.latents import LatentScaling
 from t2i_tokenizers.prompts import PromptTokenizer
 
@@ -130,21 +133,48 @@ class Dataset(ABC):
 
     is_mix = False
     evaluates_on_everything = False  # where nothing is held out, rather than on nothing
+    tests_on_validation = False  # where there is no test data, as the papers on it do
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.released: list[ReleasedRules] | None = None  # for each source
+
+    @property
+    def sources(self) -> Sequence["Dataset"]:
+        return [self]
+
+    def resumed(self, state: Mapping[str, Any], saved_options: Mapping[str, Any]) -> "Dataset":
+        """The dataset that goes on from a state: this one, unless that is of an earlier release."""
+        rules = released_rules(state, saved_options, len(self.sources)) if is_state(state) else None
+        resumed = self._under_rules(rules)
+        may_change = rules and self.options.on_data_change != "refuse"
+        if may_change and differences(state["fingerprint"], resumed.fingerprint, "then", "now"):
+            return self._under_rules(None)  # other data follows today's rules
+        return resumed
+
+    def _under_rules(self, rules: list[ReleasedRules] | None) -> "Dataset":
+        return self if rules == self.released else self.options.open_dataset().follow(rules)
+
+    def follow(self, rules: list[ReleasedRules] | None) -> "Dataset":
+        """Before anything is opened."""
+        self.released = rules
+        return self
 
     def under(self, options: Options) -> "Dataset":
         """The same data under other options of the same kind."""
         if options.changed_options(self.options) - _NOT_IN_SPLITS:
-            return options.open_dataset()
+            return options.open_dataset().follow(self.released)
         twin = copy.copy(self)
         twin.options = options
         return twin
 
     @cached_property
     def splits(self) -> Splits:
-        splits = self.open_splits()
+        opened = [without_excluded(own.open_splits(), own.excluded) for own in self.sources]
+        fractions = [source.options.val_fraction for source in self.sources]
+        selected = divided(opened, fractions, by_position=bool(self.released))
+        selected = selected if self.released else without_leaks(selected)
+        splits = self._gathered(list(map(_finished, self.sources, selected)))
         self.forget_listings()
         pa.default_memory_pool().release_unused()
         if os.environ.get("LOCAL_RANK", "0") == "0":
@@ -179,6 +209,7 @@ class Dataset(ABC):
             self.fingerprint,
             restart == "restart",
             self.why_captions_may_differ,
+            self.released,
         )
 
     @cached_property
@@ -198,7 +229,7 @@ class Dataset(ABC):
     @property
     def why_captions_may_differ(self) -> str:
         """Between ranks or runs, if there is a likelier cause than a changed file."""
-        return ""
+        return FROZEN_CAPTIONS if any(split.source.may_vary for split in self.splits.all()) else ""
 
     def check_stride(self, stride: int, model: str) -> None:
         for split in self.named_splits.values():
@@ -245,8 +276,16 @@ class Dataset(ABC):
         return embeddings_of(self.previews or [])
 
     @abstractmethod
-    def open_splits(self) -> Splits:
-        """What `splits` holds."""
+    def open_splits(self) -> SourceSplits:
+        """One source's, before `exclude` and `val_fraction`."""
+
+    def complete(self, splits: SourceSplits) -> None:  # noqa: B027
+        """Checks the splits, once it is known which records they have."""
+
+    @property
+    def max_crop(self) -> float | None:
+        limit = self.options.option_values().get("max_crop")
+        return self.released[0].max_crop if self.released and limit == MAX_CROP else limit
 
     def remote_shards(self) -> list[FileToIndex]:
         """Those whose indexing the ranks can share."""
@@ -269,7 +308,7 @@ class Dataset(ABC):
         )
 
     @property
-    def _excluded(self) -> Sequence[str | Path]:
+    def excluded(self) -> Sequence[str | Path]:
         exclude = self.options.exclude
         return read_list(self.path(exclude)) if isinstance(exclude, str | Path) else exclude or ()
 
@@ -279,13 +318,24 @@ class Dataset(ABC):
         augmentation = Augmentation(options.seed, options.null_text_ratio, **chances)
         return Split(reader, records, augmentation, options.max_bad_fraction)
 
-    def _selected(
-        self, train: Split | None, val: Split | None = None, test: Split | None = None
-    ) -> Splits:
-        """One source's splits, after `exclude` and `val_fraction`."""
-        splits = select(train, val, test, self._excluded, self.options.val_fraction)
-        final = (own and own.only(shared(own.records.indices)) for own in splits)
-        return Splits(*({0: split} if split else {} for split in final))
+    def _gathered(self, sources: list[SourceSplits]) -> Splits:
+        by_name = zip(*sources, strict=True)
+        return Splits(*({n: split for n, split in enumerate(own) if split} for own in by_name))
+
+
+def _finished(dataset: Dataset, splits: SourceSplits) -> SourceSplits:
+    train, val, test = (
+        split
+        and replace(split, records=replace(split.records, indices=shared(split.records.indices)))
+        for split in splits
+    )
+    if train:
+        records = crop_limited(
+            train.records, train.source, dataset.max_crop, bool(dataset.released)
+        )
+        train = replace(train, records=records)
+    dataset.complete(splits := SourceSplits(train, val, test))
+    return splits
 
 
 def embeddings_of(texts: Sequence[Text], length: int | None = None) -> torch.Tensor | None:
@@ -319,4 +369,6 @@ def _fingerprint(splits: Sequence[Split]) -> dict[str, str]:
     limits = [getattr(split.records, "max_crop", None) for split in splits]
     if any(limit is not None for limit in limits):
         found["max_crop"] = " + ".join(map(str, limits))
+    for name, value in (entry for split in splits for entry in split.source.extra_digests.items()):
+        found[EXTRA + name] = f"{found.get(EXTRA + name, '')} {value}".strip()
     return found

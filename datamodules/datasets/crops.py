@@ -32,6 +32,8 @@ def worst_crop(dataset: Dataset, world_size: int) -> float | None:
 def log_worst_crop(dataset: Dataset, world_size: int) -> None:
     if sum(len(split.records) for split in dataset.splits.train.values()) > _TOO_MANY_RECORDS:
         return
+    if all((source.max_crop or 1) <= HEAVY_CROP for source in dataset.sources):
+        return
     if share := worst_crop(dataset, world_size):
         log.log(logging.WARNING if share > HEAVY_CROP else logging.INFO, describe_crop(share))
 
@@ -39,5 +41,5 @@ def log_worst_crop(dataset: Dataset, world_size: int) -> None:
 def describe_crop(share: float) -> str:
     text = f"The worst crop of an image that is pooled with other buckets is {share:.0%}."
     if share > HEAVY_CROP:
-        text += " To put such leftovers into shorter steps, set max_crop, for example to 0.25."
+        text += " To put such leftovers into shorter steps, lower max_crop, for example to 0.25."
     return text

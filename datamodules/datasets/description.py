@@ -27,14 +27,14 @@ def describe(dataset: Dataset) -> str:
 def log_splits(dataset: Dataset) -> None:
     """A line for each. It is a warning if the user may be in for a surprise."""
     for name, split in dataset.named_splits.items():
-        account = split.source.account
+        account = split.account
         level = logging.WARNING if account.left_out or account.notes else logging.INFO
         notice(" ".join([f"{name}: {describe_split(split)}.", *details_of(account)]), level)
 
 
 def describe_split(split: Split) -> str:
     source = split.source
-    counts = ", ".join(f"{count} {why}" for why, count in source.account.counts.items())
+    counts = ", ".join(f"{count} {why}" for why, count in split.account.counts.items())
     left_out = f", left out {counts}" if counts else ""
     return printable(f"{len(split.records)} records{left_out} ({source.layout}) in {source.name}")
 

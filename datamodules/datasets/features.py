@@ -7,9 +7,9 @@ from typing import Literal
 
 import torch
 
-from datamodules.datasets.base import Dataset, Options, Splits, embeddings_of
+from datamodules.datasets.base import Dataset, Options, embeddings_of
 from datamodules.datasets.options import with_options
-from datamodules.datasets.selection import worth_opening
+from datamodules.datasets.selection import SourceSplits, worth_opening
 from datamodules.datasets.split import Split, all_records
 from datamodules.errors import DataError, require
 from datamodules.io.limits import Limits
@@ -75,6 +75,7 @@ class JDBOptions(FeatureOptions):
 
 class FeatureDataset(Dataset):
     options: FeatureOptions
+    tests_on_validation = True
 
     @property
     def latent_scaling(self) -> LatentScaling:
@@ -132,13 +133,13 @@ class FeatureDataset(Dataset):
 
 
 class MSCOCODataset(FeatureDataset):
-    def open_splits(self) -> Splits:
+    def open_splits(self) -> SourceSplits:
         root = self.path(self.options.root)
         train, val = (path if path.is_folder() else None for path in (root / "train", root / "val"))
         if not train and not val:
             raise DataError(f"{root} has neither train/ nor val/. Name the folder that holds them.")
         train, val = worth_opening(train, val, self.options.val_fraction)
-        return self._selected(
+        return SourceSplits(
             self._whole(MSCOCOSource(train, self._limits)) if train else None,
             self._whole(MSCOCOSource(val, self._limits), trains=False) if val else None,
         )
@@ -152,12 +153,12 @@ class JDBDataset(FeatureDataset):
         roots = (self.options.root, self.options.val_root)
         return [self.path(root) for root in roots if root is not None]
 
-    def open_splits(self) -> Splits:
+    def open_splits(self) -> SourceSplits:
         options, size = self.options, self.options.resolution
         root = self.path(options.root)
         train = JDBSource(root, size, options.text_encoder, options.load_images, self._limits)
         if options.val_root is None:
-            return self._selected(self._whole(train, size), None)
+            return SourceSplits(self._whole(train, size), None)
         folder = self.path(options.val_root) / "val"
         if not folder.is_folder():
             raise DataError(f"val_root {folder.parent} has no val/. Name a MSCOCO feature set.")
@@ -169,4 +170,4 @@ class JDBDataset(FeatureDataset):
                 f"Latents and text are {shapes[0]} in training but {shapes[1]} in {folder}. "
                 "Check that val_root was made at this resolution, with this text encoder."
             )
-        return self._selected(self._whole(train, size), self._whole(val, trains=False))
+        return SourceSplits(self._whole(train, size), self._whole(val, trains=False))

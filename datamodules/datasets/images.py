@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from datamodules.datasets.base import Dataset, Splits
+from datamodules.datasets.dealing import MAX_CROP
 from datamodules.datasets.options import with_options
-from datamodules.datasets.selection import without_excluded
+from datamodules.datasets.selection import SourceSplits, without_excluded
 from datamodules.datasets.split import Split, all_records
 from datamodules.datasets.text import TableDataset, TableOptions
 from datamodules.errors import DataError, require
@@ -48,14 +49,14 @@ class ImageOptions(TableOptions):
         buckets: A preset's name, one square size, a list of (height, width), a dict of base,
             count, min_ratio, max_ratio and multiple, or a list of such sets.
         pixels_per_batch: Replaces batch_size: each bucket's batch is as many images as fit.
-        max_crop: The largest share of its area that pooling may cost an image.
+        max_crop: The largest share of its area that pooling may cost an image. None is no limit.
         crop: Where training crops. Validation takes the centre.
         hflip: The probability of a flip in training.
         background: The colour behind transparent pixels.
         color_profile: Whether to convert from an image's own colour profile to sRGB.
         decode: "scaled" decodes a large JPEG at a half, a quarter or an eighth of its size.
         extra_images: Conditions and masks, as {name: column}, or {name: a dict with "column" or
-            "pattern", and "kind"}.
+            "pattern", and perhaps "kind" and "stretch"}.
         prompt_columns: Caption columns to choose among, as {column: weight}.
         image_transform: A function (images, context) -> images, or its path, for after the crop.
     """
@@ -70,11 +71,11 @@ class ImageOptions(TableOptions):
     caption_lines: Literal["whole", "alternatives"] = "whole"
     buckets: BucketSpec = "mar_256"
     pixels_per_batch: int | None = None
-    max_crop: float | None = None
+    max_crop: float | None = MAX_CROP
     crop: Literal["center", "random"] = "center"
     hflip: float = 0.0
     background: tuple[int, int, int] = WHITE
-    color_profile: Literal["ignore", "srgb"] = "ignore"
+    color_profile: Literal["ignore", "srgb"] = "srgb"
     decode: Literal["full", "scaled"] = "full"
     extra_images: dict[str, Any] | None = None
     prompt_columns: dict[str, float] | None = None
@@ -122,10 +123,12 @@ class ImageDataset(TableDataset):
         """One that lies beside the first split, and that no option asks for."""
         source = self.open_source(self._given[0], name)
         source.apply(parse_filters(self.options.filters))
-        split = without_excluded([self._bucketed(source)], self._excluded, quiet=True)[0]
-        return self._with_columns(Splits({0: split}, {}, {})).train[0]
+        splits = without_excluded(SourceSplits(self._bucketed(source)), self.excluded, quiet=True)
+        self.complete(splits)
+        assert splits.train is not None
+        return splits.train
 
-    def open_splits(self) -> Splits:
+    def open_splits(self) -> SourceSplits:
         if not (given := self._given):
             raise DataError("There is no data. Give train, val or test.")
         sources = {name: self.open_source(name) for name in given}
@@ -136,7 +139,7 @@ class ImageDataset(TableDataset):
         splits = (
             self._bucketed(sources[name]) if name in given else None for name in Splits._fields
         )
-        return self._with_columns(self._selected(*splits))
+        return SourceSplits(*splits)
 
     def _refuse_idle_options(self, indexes: list[IndexedFile]) -> None:
         layout, first = self.options.layout, indexes[0]
@@ -165,6 +168,13 @@ class ImageDataset(TableDataset):
             wanted=wanted,
             layout=options.layout,
             caption_lines=options.caption_lines,
+            obeys_split_column=split != "train" and self._is_train_too(split) and not self.released,
+        )
+
+    def _is_train_too(self, option: str) -> bool:
+        data, train = getattr(self.options, option, None), self.options.train
+        return data is train or (
+            isinstance(data, str | Path | list | tuple) and str(data) == str(train)
         )
 
     @property
@@ -177,14 +187,19 @@ class ImageDataset(TableDataset):
 
     def _bucketed(self, source: ImageSource) -> Split:
         options = self.options
+        colours = self.released[0].color_profile if self.released else options.color_profile
         decoding = Decoding(
             options.background,
-            to_srgb=options.color_profile == "srgb",
+            to_srgb=colours == options.color_profile == "srgb",
+            is_as_released=bool(self.released),
             is_scaled=options.decode == "scaled",
         )
+        stretched = (
+            own.name for own in parse_extra_images(options.extra_images) if own.may_stretch
+        )
         return self._split(
-            ImageReader(source, self.prompt_tokenizer, decoding),
-            all_records(source, Buckets.parse(options.buckets), options.max_crop),
+            ImageReader(source, self.prompt_tokenizer, decoding, frozenset(stretched)),
+            all_records(source, Buckets.parse(options.buckets)),
             hflip=options.hflip,
             random_crop=options.crop == "random",
             prompt_transform=self._prompt_transform,

@@ -11,6 +11,8 @@ import torch
 
 from datamodules.datasets.base import Dataset, Options, Splits
 from datamodules.datasets.options import with_options
+from datamodules.datasets.released import ReleasedRules
+from datamodules.datasets.selection import SourceSplits
 from datamodules.datasets.split import Split
 from datamodules.errors import DataError, require
 from datamodules.load.batch import is_mask
@@ -77,6 +79,7 @@ def _from_sources(name: str) -> Any:
     """A property: that of the first source that has it."""
 
     def find(mix: "MixDataset") -> object:
+        _ = mix.splits  # which gives the sources theirs
         values = [getattr(source, name) for source in mix.sources]
         return next((value for value in values if torch.is_tensor(value) or value), values[0])
 
@@ -94,7 +97,6 @@ class MixDataset(Dataset):
     empty_context = _from_sources("empty_context")
     preview_contexts = _from_sources("preview_contexts")
     previews = _from_sources("previews")
-    why_captions_may_differ = _from_sources("why_captions_may_differ")
     evaluates_on_everything = _from_sources("evaluates_on_everything")
 
     @cached_property
@@ -102,6 +104,15 @@ class MixDataset(Dataset):
         values = self.options.option_values()
         shared = {name: values[name] for name in _PASSED_ON if values[name] is not None}
         return [source.snapshot(**shared).open_dataset() for source in self.options.sources]
+
+    @property
+    def tests_on_validation(self) -> bool:  # type: ignore[override]
+        return all(source.tests_on_validation for source in self.sources)
+
+    def follow(self, rules: list[ReleasedRules] | None) -> Dataset:
+        for number, source in enumerate(self.sources):
+            source.follow(rules and [rules[number]])
+        return super().follow(rules)
 
     @property
     def schedule(self) -> Schedule:
@@ -122,15 +133,15 @@ class MixDataset(Dataset):
         for source in self.sources:
             source.forget_listings()
 
-    def open_splits(self) -> Splits:
-        splits = Splits({}, {}, {})
-        for number, source in enumerate(self.sources):
-            source.splits = source.open_splits()
-            for together, own in zip(splits, source.splits, strict=True):
-                if own:
-                    together[number] = own[0]
-        if splits.train:  # then all must have some
-            splits.train.update(enumerate(source.splits.for_training() for source in self.sources))
+    def open_splits(self) -> SourceSplits:
+        raise NotImplementedError("`splits` asks each of its sources")
+
+    def _gathered(self, sources: list[SourceSplits]) -> Splits:
+        splits = super()._gathered(sources)
+        for dataset, own in zip(self.sources, sources, strict=True):
+            dataset.splits = super()._gathered([own])
+            if splits.train:  # then all must have some
+                dataset.splits.for_training()
         _check_agreement([source.first_split for source in self.sources])
         return splits
 
@@ -147,13 +158,13 @@ def _check_agreement(splits: list[Split]) -> None:
             raise DataError(
                 f"The sources' batch keys do not agree: only source {one} has {first}, and only "
                 f"source {other} has {second}. Give them the same kind of data and the same "
-                "tokenizer, or pack them with the same encoders."
+                "tokenizer and keep_dtype, or pack them with the same encoders."
             )
         for name, value in conventions[one].items():
             if conventions[other].get(name, value) != value:
                 raise DataError(
-                    f"The numbers of sources {one} and {other} mean different things. Give them "
-                    f"the same {name}."
+                    f"Sources {one} and {other} differ in their {name}, so their batches cannot be "
+                    f"mixed. Give them the same {name}."
                 )
 
 
@@ -164,7 +175,10 @@ def _keys(split: Split) -> set[str]:
     axes = {TEXT_EMBEDS.name: -1} | {"latents" + image.suffix: 1 for image in images}
     axes |= {key: 1 for key in batch if key.startswith("images_") and is_mask(batch[key])}
     kinds = {column.key: column for column in split.source.fields.columns}
-    return {
+    narrow = (
+        key for key, own in split.source.fields.batch_arrays.items() if own.dtype.endswith("16")
+    )
+    return {f"{key} in {batch[key].dtype}" for key in narrow} | {
         f"{key} ({value.shape[axes[key]]} wide)" if key in axes else key + _type_of(kinds.get(key))
         for key, value in batch.items()
     }

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from datamodules.datasets.base import Dataset, Splits
+from datamodules.datasets.base import Dataset
 from datamodules.datasets.options import with_options
+from datamodules.datasets.selection import SourceSplits
 from datamodules.datasets.split import all_records
 from datamodules.datasets.text import TableDataset, TableOptions
 from datamodules.errors import require
@@ -35,10 +36,10 @@ class PromptListDataset(TableDataset):
     options: PromptListOptions
     evaluates_on_everything = True
 
-    def open_splits(self) -> Splits:
+    def open_splits(self) -> SourceSplits:
         reading = replace(self._read_options("prompts"), prompts_only=True)
         source = open_prompts(self.options.prompts, reading)
         source.apply(parse_filters(self.options.filters))
         reader = PromptReader(source, self.prompt_tokenizer)
         split = self._split(reader, all_records(source), prompt_transform=self._prompt_transform)
-        return self._with_columns(self._selected(split))
+        return SourceSplits(split)

@@ -1,7 +1,7 @@
 """A split: its records, and how a step of them becomes a batch."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from datamodules.errors import BadRecord, DataError
-from datamodules.io.cache.arrays import shared
+from datamodules.io.cache.arrays import kept, shared, state_of_arrays
 from datamodules.load.collate import Buffers, Collator, FreshBuffers
 from datamodules.load.context import Augmentation, BatchContext
 from datamodules.load.readers.base import Reader
@@ -18,8 +18,8 @@ from datamodules.plan.buckets import Buckets
 from datamodules.plan.dealing import BucketedRecords, Records
 from datamodules.plan.draws import bits, key_of
 from datamodules.plan.rows import indices_of
-from datamodules.plan.short_steps import CropLimitedRecords
 from datamodules.plan.steps import Step
+from datamodules.sources.account import Account
 from datamodules.sources.source import Source
 
 _TRIES = 16  # stand-ins from the step's bucket, and as many again from anywhere
@@ -36,12 +36,22 @@ class Split:
     records: Records
     augmentation: Augmentation
     max_bad_fraction: float
+    left_out: Account = field(default_factory=Account)  # besides what its source leaves out
 
     @property
     def source(self) -> Source:
         return self.reader.source
 
-    def only(self, indices: np.ndarray) -> "Split":
+    @property
+    def account(self) -> Account:
+        account = Account()
+        account.add(self.source.account)
+        account.add(self.left_out)
+        return account
+
+    def without(self, is_left_out: np.ndarray) -> "Split":
+        """`is_left_out` has an entry for each of its records."""
+        indices = self.records.indices[~is_left_out] if is_left_out.any() else self.records.indices
         return replace(self, records=replace(self.records, indices=indices))
 
     def alone(self, index: int) -> Step:
@@ -88,6 +98,7 @@ class Split:
         batch = collator.finish(rows)
         if training:
             batch["indices"] = torch.from_numpy(indices_of(rows))
+            batch["valid"] = torch.from_numpy(is_real)
         else:  # an unreadable record keeps its place, so that the user can tell which it was
             batch["indices"] = torch.from_numpy(indices_of(planned))
             batch["valid"] = torch.from_numpy(is_real & (rows == planned))
@@ -122,24 +133,13 @@ class Split:
             yield from drawn[np.argsort(in_step, kind="stable")].tolist()
 
 
-def all_records(
-    source: Source, buckets: Buckets | None = None, max_crop: float | None = None
-) -> Records:
+def all_records(source: Source, buckets: Buckets | None = None) -> Records:
     """With one bucket there is no choice to make, and no size is read."""
     sizes = source.sizes() if buckets and len(buckets.sizes) > 1 else None
     indices = np.arange(len(source), dtype=np.int32)[source.usable()]
     if buckets is None:
         return Records(indices)
-    bucket_of = np.zeros(len(source), np.uint16) if sizes is None else buckets.assign(sizes)
-    return limited(BucketedRecords(indices, buckets, shared(bucket_of)), source, max_crop)
-
-
-def limited(records: BucketedRecords, source: Source, max_crop: float | None) -> BucketedRecords:
-    if max_crop is None:
-        return records
-    sizes = source.sizes() if len(records.sizes) > 1 else None
-    return CropLimitedRecords(
-        **vars(records),
-        max_crop=float(max_crop),
-        image_sizes=shared(np.zeros((len(source), 2), np.int8)) if sizes is None else sizes,
-    )
+    if sizes is None:
+        return BucketedRecords(indices, buckets, shared(np.zeros(len(source), np.uint16)))
+    bucket_of = kept("buckets", state_of_arrays(sizes), buckets, lambda: buckets.assign(sizes))
+    return BucketedRecords(indices, buckets, shared(bucket_of))

@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 
 from datamodules.datasets.base import Dataset, Splits, embeddings_of
+from datamodules.datasets.dealing import MAX_CROP
 from datamodules.datasets.options import with_options
-from datamodules.datasets.selection import worth_opening
-from datamodules.datasets.split import Split, limited
+from datamodules.datasets.selection import SourceSplits, worth_opening
+from datamodules.datasets.split import Split
 from datamodules.datasets.text import PromptDataset, PromptOptions
 from datamodules.errors import DataError, require
 from datamodules.imaging.geometry import View
@@ -36,7 +37,7 @@ class StoreOptions(PromptOptions):
     Args:
         root: The store's folder.
         pixels_per_batch: Replaces batch_size: each bucket's batch is as many images as fit.
-        max_crop: The largest share of its area that pooling may cost an image.
+        max_crop: The largest share of its area that pooling may cost an image. None is no limit.
         hflip: The probability of taking the flipped copy. By default, that of the packed source.
         keep_dtype: Whether floats reach the batch in the type that they are stored in.
     """
@@ -44,7 +45,7 @@ class StoreOptions(PromptOptions):
     root: str | Path
     _: KW_ONLY
     pixels_per_batch: int | None = None
-    max_crop: float | None = None
+    max_crop: float | None = MAX_CROP
     hflip: float | None = None
     keep_dtype: bool = False
 
@@ -68,7 +69,7 @@ class StoreDataset(PromptDataset):
 
     @property
     def latent_shape(self) -> tuple[int, ...] | None:
-        split = self.first_split
+        split = self._stored(next(iter(self.store.info.splits)), 0)
         arrays = split.reader.image(split.records.indices[0], 0, None, View())
         if MOMENTS.name not in arrays:
             return arrays[LATENTS.name].shape if LATENTS.name in arrays else None
@@ -94,7 +95,17 @@ class StoreDataset(PromptDataset):
     def preview_contexts(self) -> torch.Tensor | None:
         return embeddings_of(self.previews, self.store.info.text_length)
 
-    def open_splits(self) -> Splits:
+    @property
+    def tests_on_validation(self) -> bool:  # type: ignore[override]
+        return "Feature" in str(self.store.info.recipe.get("source", {}).get("name"))
+
+    @property
+    def max_crop(self) -> float | None:
+        """A record is never cropped if one of its arrays would stay whole."""
+        can_be_cropped = StoredSplit(self.store, min(self.store.info.splits)).can_be_cropped
+        return super().max_crop if can_be_cropped or self.released else 0.0
+
+    def open_splits(self) -> SourceSplits:
         store, options = self.store, self.options
         packed_hflip = store.info.preprocessing["hflip"]
         hflip = packed_hflip if options.hflip is None else options.hflip
@@ -117,7 +128,7 @@ class StoreDataset(PromptDataset):
                 "that val_fraction holds out are augmented too. Set it when packing instead."
             )
         names = (train, val, test)
-        return self._selected(*(self._stored(name, hflip) if name else None for name in names))
+        return SourceSplits(*(self._stored(name, hflip) if name else None for name in names))
 
     def _stored(self, name: str, hflip: float) -> Split:
         options = self.options
@@ -125,7 +136,6 @@ class StoreDataset(PromptDataset):
         records = Records(source.records)
         if buckets := self.store.buckets:
             records = BucketedRecords(source.records, buckets, source.bucket_of, fixed_grids=True)
-            records = limited(records, source, options.max_crop)
         is_encoded = set(source.fields.text_arrays) - {INPUT_IDS, ATTENTION_MASK}
         if self._prompt_transform and is_encoded:
             raise DataError(

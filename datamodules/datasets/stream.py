@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from datamodules.datasets.released import RELEASED, ReleasedRules, describe_rules
 from datamodules.errors import DataError
 from datamodules.io.notices import notice, warn
 from datamodules.plan.batching import Batching
@@ -28,6 +29,7 @@ class TrainingStream:
     fingerprint: Fingerprint
     restart_on_change: bool
     why_captions_may_differ: str
+    released: list[ReleasedRules] | None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -40,7 +42,8 @@ class TrainingStream:
         return plan[max(0, position.step - first_step) :]
 
     def save(self, position: Position) -> dict[str, Any]:
-        return write_state(position, self.batching, self.fingerprint)
+        state = write_state(position, self.batching, self.fingerprint)
+        return state | {RELEASED: list(map(list, self.released))} if self.released else state
 
     def restore(self, state: Mapping[str, Any] | None) -> Position | None:
         """Where to go on from, with this stream's batching. None means from the beginning."""
@@ -60,6 +63,8 @@ class TrainingStream:
                 "(--data.on_data_change restart) to keep the weights and start the data afresh. "
                 "If the checkpoint is of another run, give this one a folder of its own."
             )
+        if self.released and state["version"] == 1:
+            notice(describe_rules(self.released))
         return self._rebatched(position.onward(), batching)
 
     def _rebatched(self, position: Position, earlier: Batching) -> Position:

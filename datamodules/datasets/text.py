@@ -5,14 +5,15 @@ from dataclasses import KW_ONLY
 from functools import cached_property
 from typing import Any
 
-from datamodules.datasets.base import Dataset, Options, Splits
+from datamodules.datasets.base import Dataset, Options
 from datamodules.datasets.options import with_options
+from datamodules.datasets.selection import SourceSplits
+from datamodules.datasets.split import Split
 from datamodules.errors import DataError, require
 from datamodules.io.limits import Limits
 from datamodules.load.batch import is_batch_key
 from datamodules.load.transforms import PromptTransform, load_transform
 from datamodules.sources.filters import parse_filters
-from datamodules.sources.layouts.dataset import FROZEN_CAPTIONS
 from datamodules.sources.reading import ReadOptions
 from datamodules.sources.table import TableSource, column_fields
 from datamodules.sources.tables.names import chosen_columns
@@ -84,11 +85,6 @@ class PromptDataset(Dataset):
 class TableDataset(PromptDataset):
     options: TableOptions
 
-    @property
-    def why_captions_may_differ(self) -> str:
-        indexes = (own for source in self._sources(self.splits) for own in source.indexes)
-        return FROZEN_CAPTIONS if any(indexed.info.may_vary for indexed in indexes) else ""
-
     def _read_options(self, split: str, own_columns: Sequence[str] = ()) -> ReadOptions:
         """Filters on `own_columns` need nothing from the table."""
         options = self.options
@@ -103,16 +99,16 @@ class TableDataset(PromptDataset):
             filtered=frozenset(filtered),
         )
 
-    def _with_columns(self, splits: Splits) -> Splits:
+    def complete(self, splits: SourceSplits) -> None:
         """Only records that are used need a value in each extra column."""
-        fields = column_fields(_by_key(self.options.extra_columns), self._sources(splits))
-        for split in splits.all():
-            assert isinstance(split.source, TableSource)
-            split.source.declare_columns(fields, split.records.indices)
-        return splits
+        used = [split for split in splits if split]
+        fields = column_fields(_by_key(self.options.extra_columns), _tables_of(used))
+        for split, source in zip(used, _tables_of(used), strict=True):
+            source.declare_columns(fields, split.records.indices)
 
-    def _sources(self, splits: Splits) -> list[TableSource]:
-        return [split.source for split in splits.all() if isinstance(split.source, TableSource)]
+
+def _tables_of(splits: list[Split]) -> list[TableSource]:
+    return [split.source for split in splits if isinstance(split.source, TableSource)]
 
 
 def _by_key(given: Any) -> dict[str, str]:

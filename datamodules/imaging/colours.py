@@ -67,7 +67,9 @@ def in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
     if (transform := _transform(profile, mode)) is None:
         return image
     with_alpha = image.convert("RGBA") if image.has_transparency_data else None
-    converted = transform.apply((with_alpha or image).convert(mode))
+    converted = transform.apply(
+        image if image.mode == mode else (with_alpha or image).convert(mode)
+    )
     if with_alpha:
         converted.putalpha(with_alpha.getchannel("A"))
     return converted

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from datamodules.errors import BadRecord, gist
-from datamodules.imaging.colours import in_srgb, is_deep, to_eight_bits
+from datamodules.imaging.colours import has_other_profile, in_srgb, is_deep, to_eight_bits
 from datamodules.imaging.geometry import resize
 from datamodules.imaging.headers import DAMAGE, Picture, damaged, open_image, orientation
 from datamodules.imaging.jpeg import decode_jpeg, reduced
@@ -36,20 +36,31 @@ class Decoding(NamedTuple):
     background: Colour = WHITE
     to_srgb: bool = False
     is_scaled: bool = False
+    is_as_released: bool = False  # any profile is converted, and before the resize
 
 
 class Decoded(NamedTuple):
     pixels: np.ndarray
     size: Size  # of the picture, upright, which the pixels may have been resized from
+    # Still to be converted from, which costs by the pixel: (the profile, the mode that it is for).
+    profile: tuple[bytes, str] | None = None
 
     @classmethod
     def whole(cls, pixels: np.ndarray) -> "Decoded":
         return cls(pixels, (pixels.shape[0], pixels.shape[1]))
 
+    def in_srgb(self, part: np.ndarray) -> np.ndarray:
+        """Its pixels, or a resized crop of them."""
+        if self.profile is None:
+            return part
+        profile, mode = self.profile
+        return np.array(in_srgb(_as_image(part, mode), profile).convert("RGB"))
+
 
 def decode(picture: Picture, limits: Limits, how: Decoding = Decoding()) -> np.ndarray:  # noqa: B008
     """uint8 (H,W,3). Of an animation, the first frame."""
-    return decode_for(picture, limits, how, needed=lambda size: size).pixels
+    image = decode_for(picture, limits, how, needed=lambda size: size)
+    return image.in_srgb(image.pixels)
 
 
 def decode_for(
@@ -57,7 +68,16 @@ def decode_for(
 ) -> Decoded:
     """`needed` says what a picture of some size will be resized to. A scaled one comes at that."""
     image = open_image(picture, limits)
-    turn, profile = orientation(image), image.info.get("icc_profile") if how.to_srgb else None
+    turn, later = orientation(image), None
+    profile: bytes | None = None
+    if how.to_srgb and (how.is_as_released or has_other_profile(image)):
+        profile = image.info.get("icc_profile")
+    if (
+        profile
+        and image.mode in ("RGB", "L")
+        and not (how.is_as_released or image.has_transparency_data)
+    ):
+        profile, later = None, (profile, image.mode)
     stored = (image.height, image.width)
     wanted = _turned(needed(_turned(stored, turn)), turn) if how.is_scaled else stored
     extent, pixels = reduced(stored, wanted), None
@@ -65,7 +85,8 @@ def decode_for(
         if isinstance(picture, bytes) and image.format in JPEGS:
             pixels = decode_jpeg(picture, image.mode, extent)
         if pixels is None:
-            return Decoded.whole(_upright(np.array(_to_rgb(image, how.background, profile)), turn))
+            pixels = _upright(np.array(_to_rgb(image, how.background, profile)), turn)
+            return Decoded.whole(pixels)._replace(profile=later)
         if image.mode == "CMYK" or profile:
             pixels = np.array(_to_rgb(_as_image(pixels, image.mode), how.background, profile))
     except BadRecord:
@@ -74,7 +95,7 @@ def decode_for(
         raise damaged(gist(error)) from error
     if extent != stored:  # before it is turned, while the partly filled edges are the last
         pixels = resize(pixels, wanted, extent)
-    return Decoded(_upright(pixels, turn), _turned(stored, turn))
+    return Decoded(_upright(pixels, turn), _turned(stored, turn), later)
 
 
 def _turned(size: Size, turn: int) -> Size:

@@ -22,7 +22,7 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif"),
     *(".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm", *_DECODERS),
 )
-INSTALL_DECODERS = 'To read HEIC and JPEG XL, run pip install "t2i-datamodules[formats]".'
+INSTALL_DECODERS = "To read HEIC and JPEG XL, run pip install pillow-heif pillow-jxl-plugin."
 
 _PNG = b"\x89PNG\r\n\x1a\n"
 _HEIC = re.compile(rb"....ftyp(....)*?(hei[cxms]|hev[cx])", re.DOTALL)

@@ -1,4 +1,4 @@
-"""Scales an image to cover its bucket, and crops it. Nothing is ever stretched."""
+"""Scales an image to cover its bucket, and crops it."""
 
 import math
 from collections.abc import Sequence
@@ -24,13 +24,15 @@ def have_one_shape(one: Sequence[int], other: Sequence[int]) -> bool:
     return abs(one[0] * other[1] - one[1] * other[0]) <= max(sum(one), sum(other))
 
 
-def covering_size(own: Size, size: Size, like: Size | None = None) -> Size:
-    """What an image is resized to, so that it covers `size`.
+def are_nearly_alike(one: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether aspect ratios are within 10%, as rounding to multiples of 64 leaves them."""
+    low, high = sorted((one[0] * other[1], one[1] * other[0]))
+    return 10 * high <= 11 * low or have_one_shape(one, other)
 
-    If it has the shape of `like`, that is exactly what one of that size is resized to.
-    """
-    want_height, want_width = size
-    height, width = like if like and all(like) and have_one_shape(own, like) else own
+
+def covering_size(own: Size, size: Size) -> Size:
+    """What an image is resized to, so that it covers `size`."""
+    (height, width), (want_height, want_width) = own, size
     # Rounded as LongCat-Image rounds, so that the pixels are the ones that it trains on.
     if height / width >= want_height / want_width:
         return max(want_height, math.ceil(height * (want_width / width))), want_width

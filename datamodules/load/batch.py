@@ -48,7 +48,8 @@ class Batch(TypedDict, total=False):
 
     indices: Tensor  # int64 (B,): the record delivered, by its position in the source
     source: Tensor  # int64 (B,): in a mix, the source's position in `sources`
-    valid: Tensor  # bool (B,), outside training: False for padding and unreadable records
+    # bool (B,): False for a row that only evens out the ranks, and in validation an unreadable one
+    valid: Tensor
 
 
 # (seed, epoch), which key a record's latent noise. It is there only until an encoder has used it.
@@ -102,6 +103,6 @@ def missing_key(batch: Mapping[str, object], user: str, *keys: str) -> DataError
     """The error for a model or callback that needs one of `keys` and got none."""
     wanted = " or ".join(f'"{key}"' for key in keys)
     remedy = remedy_for(*keys) or ""
-    if "images" in keys and "valid" in batch and "latents" in batch:
+    if "images" in keys and "latents" in batch:
         remedy += " If this batch is from val_root, which has no images, use val_fraction."
     return DataError(f"{user} needs the batch key {wanted}, but got {', '.join(batch)}. {remedy}")

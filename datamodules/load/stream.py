@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from datamodules.errors import DataError, require
-from datamodules.imaging.decode import Decoded, decode
+from datamodules.imaging.decode import Decoded, Decoding, decode
 from datamodules.imaging.geometry import View
 from datamodules.io.limits import Limits
 from datamodules.load.batch import Batch
@@ -31,7 +31,7 @@ def bucket_stream(
     waiting: dict[tuple[int, int], list[dict[str, Any]]] = {}
     for index, (image, text) in enumerate(items):
         try:
-            pixels = decode(as_picture(image), Limits())
+            pixels = decode(as_picture(image), Limits(), Decoding(to_srgb=True))
         except DataError as error:
             raise DataError(f"Item {index} of the stream: {error}") from error
         size = choices.sizes[choices.assign(np.array([pixels.shape[:2]]))[0]]

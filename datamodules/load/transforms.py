@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ import torch
 from datamodules.errors import gist, require
 from datamodules.load.objects import load_object
 
+T = TypeVar("T")
 _GLOBAL_GENERATORS = threading.RLock()
 
 
@@ -52,24 +53,27 @@ class TransformCall:
     describe: Callable[[int], str]
 
     def prompt(self, transform: PromptTransform, prompt: str) -> str:
-        with self._running("prompt_transform") as context:
+        def run(context: TransformContext) -> str:
             if not isinstance(result := transform(prompt, context), str):
                 raise TypeError(f"it must return a str, not a {type(result).__name__}")
-        return result
+            return result
+
+        return self._run("prompt_transform", run)
 
     def images(
         self, transform: ImageTransform, images: Mapping[str, np.ndarray]
     ) -> dict[str, np.ndarray]:
-        with self._running("image_transform") as context:
+        def run(context: TransformContext) -> dict[str, np.ndarray]:
             result = transform({key: torch.from_numpy(own) for key, own in images.items()}, context)
             _check_images(result, images)
-        return {key: image.numpy() for key, image in result.items()}
+            return {key: image.numpy() for key, image in result.items()}
 
-    @contextmanager
-    def _running(self, option: str) -> Iterator[TransformContext]:
+        return self._run("image_transform", run)
+
+    def _run(self, option: str, run: Callable[[TransformContext], T]) -> T:
         try:
             with _seeded(self.seed(option)) as rng:
-                yield TransformContext(rng, self.training, self.index, self.columns)
+                return run(TransformContext(rng, self.training, self.index, self.columns))
         except Exception as error:
             cause = f"{type(error).__name__}: {gist(error)}"
             raise TransformError(f"{self.describe(self.index)}: {option}: {cause}") from error

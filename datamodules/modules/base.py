@@ -19,7 +19,7 @@ from datamodules.datasets.description import describe, log_splits
 from datamodules.datasets.split import Split
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError, require
-from datamodules.io.notices import warn
+from datamodules.io.notices import notice
 from datamodules.io.urls import hide_in_options
 from datamodules.load.batch import DRAWS, Batch, image_suffixes, is_mask
 from datamodules.modules.hyperparameters import as_plain, refuse_left_out
@@ -128,7 +128,7 @@ class BaseDataModule(Options, LightningDataModule):
                     "bucket's pixels."
                 )
         if self.trainer and self._is_fitting():
-            TrainerProgress.attach(self.trainer, self._stream)
+            TrainerProgress.attach(self.trainer, self._stream, self._go_on_from)
 
     def teardown(self, stage: str = "fit") -> None:
         for fetcher in self._fetchers:
@@ -145,7 +145,9 @@ class BaseDataModule(Options, LightningDataModule):
         _ = stream.steps_per_epoch  # too little data is an error now, not at the first batch
         fetcher = self._fetcher(self.open_dataset().splits.train, training=True)
         if self.trainer is None or not self._is_fitting():
-            return LightningTrainLoader(fetcher, stream, self._progress_in(stream))
+            loader = LightningTrainLoader(fetcher, stream, self._progress_in(stream))
+            loader.after_loading = self._loader_after
+            return loader
         if progress := TrainerProgress.of(self.trainer):
             return LightningTrainLoader(fetcher, stream, progress)
         return TrialLoader(fetcher, stream, self.trainer)  # the tuner has put the callbacks away
@@ -165,10 +167,13 @@ class BaseDataModule(Options, LightningDataModule):
         dataset = self.open_dataset()
         if dataset.splits.test:
             return self._eval_loaders(dataset.splits.test)
-        if dataset.splits.val:
-            warn("There is no test data, so the validation data is scored. Images take test=.")
-        elif self._is_running() and not dataset.evaluates_on_everything:
-            raise DataError("There is no test data, and no validation data. Give test=.")
+        if dataset.splits.val and dataset.tests_on_validation:
+            notice("A feature set has no test data, so val/ is scored, as its papers do.")
+        elif not dataset.evaluates_on_everything:
+            remedy = "To score the validation data, pass it as test=, or use validate."
+            raise DataError(
+                f"There is no test data. {remedy if dataset.splits.val else 'Give test=.'}"
+            )
         return self.val_dataloader()
 
     def predict_dataloader(self) -> EvalLoader | list[EvalLoader]:
@@ -209,10 +214,10 @@ class BaseDataModule(Options, LightningDataModule):
         return (self._own_progress or self._progress_in(self._stream())).state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        if not self._is_running():  # else TrainerProgress does it, with Lightning's counters
-            stream = self._stream()
-            self._own_progress = self._own_progress or OwnProgress(stream)
-            self._own_progress.load(state_dict, stream)
+        if not self._is_running():
+            self._load_position(state_dict)
+        elif not self._is_fitting():  # else TrainerProgress does it, with Lightning's counters
+            self._go_on_from(state_dict, {})  # for the hold-out that the run had
 
     @property
     def hparams(self) -> AttributeDict:
@@ -241,6 +246,18 @@ class BaseDataModule(Options, LightningDataModule):
         placement = self._placement()
         if placement.rank == 0:
             log_worst_crop(dataset, placement.world_size)
+
+    def _go_on_from(self, state: Mapping[str, Any], saved_options: Mapping[str, Any]) -> None:
+        self._opened = self.open_dataset().resumed(state, saved_options)
+
+    def _loader_after(self, state: Mapping[str, Any]) -> TrainLoader:
+        self._load_position(state)
+        return BaseDataModule.train_dataloader(self)
+
+    def _load_position(self, state: Mapping[str, Any]) -> None:
+        self._go_on_from(state, {})
+        self._own_progress = self._own_progress or OwnProgress(self._stream())
+        self._own_progress.load(state, self._stream())
 
     def _stream(self) -> TrainingStream:
         return self.open_dataset().stream(self._placement().world_size)

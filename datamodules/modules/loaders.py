@@ -1,8 +1,9 @@
 """The training loader, with what it must know of CombinedLoader and of the batch size finder."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from lightning.pytorch import Trainer
 
@@ -15,6 +16,15 @@ from datamodules.runtime.progress import OwnProgress
 
 
 class LightningTrainLoader(TrainLoader):
+    # Gives the DataModule a state, and makes the loader that goes on from there.
+    after_loading: Callable[[Mapping[str, Any]], TrainLoader] | None = None
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self.after_loading and isinstance(self.progress, OwnProgress):
+            loader = self.after_loading(state)
+            if loader.stream.released != self.stream.released:
+                self.fetcher, self.stream = loader.fetcher, loader.stream
+
     def __iter__(self) -> Iterator[Batch]:
         # Only the caller can tell: a loader that is combined need not belong to any Trainer.
         frame = inspect.currentframe()

@@ -7,7 +7,7 @@ Lightning reads them, into one of the two conditions that it does resume rightly
 epochs, or between two batches. From then on the loader simply follows them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from inspect import signature
 from typing import Any, TypeVar
@@ -24,6 +24,7 @@ _COUNTS = ("ready", "started", "processed", "completed")
 _STEPS = {"train": "training", "sanity_check": "validation", "validate": "validation"}
 
 C = TypeVar("C")
+GoOnFrom = Callable[[Mapping[str, Any], Mapping[str, Any]], None]  # (state, saved options)
 
 
 def callbacks_of(trainer: Trainer, kind: type[C]) -> list[C]:
@@ -66,6 +67,7 @@ class TrainerProgress(Callback):
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._open_stream: Callable[[], TrainingStream]
+        self.go_on_from: GoOnFrom
         self._trained_on: TrainingStream | None = None
         self._resumed, self._is_resuming = Position(), False
         self._epochs_behind = 0  # the data's epochs count from where it last started afresh
@@ -79,9 +81,12 @@ class TrainerProgress(Callback):
         return next(iter(callbacks_of(trainer, cls)), None) if trainer else None
 
     @classmethod
-    def attach(cls, trainer: Trainer, open_stream: Callable[[], TrainingStream]) -> None:
+    def attach(
+        cls, trainer: Trainer, open_stream: Callable[[], TrainingStream], go_on_from: GoOnFrom
+    ) -> None:
         if (progress := cls.of(trainer)) is None:
             trainer.callbacks.insert(0, progress := cls(trainer))  # type: ignore[attr-defined]
+        progress.go_on_from = go_on_from
         progress.begin_fit(open_stream)
 
     def begin_fit(self, open_stream: Callable[[], TrainingStream]) -> None:
@@ -167,6 +172,8 @@ class TrainerProgress(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if trainer.state.fn == "fit" and "loops" in checkpoint:
+            options = checkpoint.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY) or {}
+            self.go_on_from(find_state(checkpoint) or {}, options)
             self._resume(checkpoint["loops"]["fit_loop"], find_state(checkpoint))
 
     def _own_state(self) -> dict[str, Any]:

@@ -31,6 +31,7 @@ class Settings:
     caption_variants: int | None = None
     pixels_only: list[str] | None = None
     encoded_only: list[str] | None = None
+    keep_pixels: bool = False
     pipeline: str | None = None
     only: str | None = None  # "images" or "text", of the pipeline
     max_length: int | None = None

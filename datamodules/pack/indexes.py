@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from datamodules.datasets.selection import holdout_keys
 from datamodules.errors import DataError
 from datamodules.pack.database import PackDatabase, Place
 from datamodules.pack.items import EXTRAS, DatasetItems
 from datamodules.runtime.bad_records import allowance, too_many_bad
-from datamodules.sources.fields import REFERENCE, TARGETS, ColumnField
+from datamodules.sources.fields import ColumnField
 from datamodules.sources.tables.records import CELLS
 from datamodules.store.info import PROMPTS, StoreInfo, records_schema
 from datamodules.store.writer import StoreWriter
-from t2i_tokenizers.latents import LatentScaling
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +59,9 @@ class Indexer:
             columns={own.key: {"kind": own.kind, "shape": own.shape} for own in self._columns},
             has_weights=items.first.source.has_weights,
             arrays=sorted({key for own in items.encoders for key in own.gives} - _OF_VERSION_1),
-            latent_form=_latent_form(items.latent_scaling),
-            has_extra_images=any(own.name not in (*TARGETS, REFERENCE) for own in items.images),
+            latent_form={
+                name: getattr(items.latent_scaling, name) for name in ("fold", "mean_of_reference")
+            },
         )
 
     @property
@@ -70,6 +71,7 @@ class Indexer:
     def _write_split(self, name: str) -> dict[str, Any]:
         split, digest = self.items.splits[name], hashlib.sha256()
         groups, files = split.source.groups(), split.source.files()
+        keys, (group_keys,) = split.source.keys(), holdout_keys([split.source])
         files += files[:1] * (len(self.items.images) - len(files))  # for those of a transform
 
         def rows() -> Iterator[dict[str, Any]]:
@@ -81,6 +83,8 @@ class Indexer:
                 yield record | {
                     "bucket": split.alone(index).bucket,
                     "group": groups[index],
+                    "key": keys[index],
+                    "group_key": group_keys[index],
                     "shards": list(map(self._number, places)),
                     "rows": [place.row for place in places],
                     "prompts": self._prompt_ids(record),
@@ -125,10 +129,3 @@ class Indexer:
 
 def _plain(value: float | tuple[float, ...]) -> float | list[float]:
     return list(value) if isinstance(value, tuple) else value
-
-
-def _latent_form(scaling: LatentScaling) -> dict[str, Any]:
-    """Empty if version 1 can say it all."""
-    is_by_channel = isinstance(scaling.scale, tuple) or isinstance(scaling.shift, tuple)
-    form = {"fold": scaling.fold, "mean_of_reference": scaling.mean_of_reference}
-    return form if is_by_channel or scaling.fold > 1 or scaling.mean_of_reference else {}

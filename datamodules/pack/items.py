@@ -70,8 +70,6 @@ class DatasetItems:
             self._check_inputs(split)
         self.images = self._image_fields()
         self._check_names()
-        if all(image.name != REFERENCE for image in self.images):  # so that it may be version 1
-            self.latent_scaling = self.latent_scaling._replace(mean_of_reference=False)
         self.described = describe(self.encoders, settings)
 
     def encoders_for(self, image: ImageField) -> list[Encoder]:
@@ -81,6 +79,7 @@ class DatasetItems:
     def keeps_pixels(self, image: ImageField) -> bool:
         """A model may take a condition as pixels or encoded, so by default both are stored."""
         is_wanted = not image.is_target and image.name != REFERENCE
+        is_wanted |= self.settings.keep_pixels
         is_wanted &= image.name not in (self.settings.encoded_only or ())
         return is_wanted or not self.encoders_for(image)
 

@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 from datamodules.datasets.base import Dataset
+from datamodules.datasets.dealing import MAX_CROP
 from datamodules.datasets.description import log_splits
 from datamodules.errors import DataError
 from datamodules.io.storage import DataPath
@@ -41,6 +42,7 @@ def pack(
     source_name: str | None = None,
     config: Path | None = None,
     shard_size: int | None = None,
+    prune: bool = False,
     quiet: bool = False,
 ) -> None:
     """Brings the store at `root` up to date. Every rank of the process group calls it.
@@ -68,8 +70,12 @@ def pack(
             group.meet("filled", wait=group.rank == 0)  # it must outlive the others' meetings
             if database:
                 writer.commit(info := Indexer(items, database, writer).write(recipe))
+                unused = writer.unused_bytes(info, prune)
             if not quiet:
                 log.info(f"{root} is complete: {readable(sum(info.bytes.values()))}.")
+            if not quiet and unused:
+                fate = "were deleted" if prune else "are kept. Once no job reads them, add --prune"
+                log.info(f"{readable(unused)} of earlier packs are no longer used, and {fate}.")
     except OSError as error:
         raise DataError(
             f"Cannot write to {root}: {error.strerror or error}. Make room, and run the same "
@@ -94,8 +100,9 @@ def _keep_encoders(root: Path, items: DatasetItems) -> None:
     for kind in earlier.encoders.keys() - items.described.keys():
         flag = next((name for name in (kind, "pipeline", "encoder") if settings.get(name)), kind)
         raise DataError(
-            f"{root} was packed with --{flag.replace('_', '-')} {settings.get(flag)}, and all that "
-            "it gave would be deleted. Name it again, or give --out a new folder."
+            f"{root} was packed with --{flag.replace('_', '-')} {settings.get(flag)}, and would "
+            f"lack all that "
+            "it gave. Name it again, or give --out a new folder."
         )
 
 
@@ -126,7 +133,7 @@ def _fill(
             "The captions are stored as prompt_transform gives them with training=False. For "
             "augmented ones, add --caption-variants N."
         )
-    if items.dataset.options.option_values().get("max_crop") is not None and not quiet:
+    if items.dataset.options.option_values().get("max_crop", MAX_CROP) != MAX_CROP and not quiet:
         log.info("max_crop is not stored: set it for the store too.")
     group.post("stored", stored_items(writer, group.share(writer.files("shards")), quiet))
     tasks = group.share(hashing_tasks(items))

@@ -9,7 +9,7 @@ from datamodules.plan.batching import Batching
 from datamodules.plan.buckets import Buckets, Size
 from datamodules.plan.draws import key_of, permutation
 from datamodules.plan.quotas import step_quotas
-from datamodules.plan.rows import PADDING
+from datamodules.plan.rows import PADDING, indices_of
 from datamodules.plan.steps import Plan, cut_into_steps, join
 
 _BLOCK = 4096  # records
@@ -101,7 +101,7 @@ class BucketedRecords(Records):
         return self.buckets.sizes
 
     def bucket_ids(self, indices: np.ndarray) -> np.ndarray:
-        return self.bucket_of[indices]
+        return self.bucket_of[indices_of(indices)]
 
     def global_batches(self, batching: Batching) -> np.ndarray:
         return batching.global_batches(self.buckets)
@@ -168,7 +168,9 @@ class BucketedRecords(Records):
         shapes = np.array(self.sizes, np.int32)
         sizes = shapes[buckets]
         if self.fixed_grids and len(plan):
-            ids = np.where(indices == PADDING, np.repeat(buckets, lengths), self.bucket_of[indices])
+            ids = np.where(
+                indices == PADDING, np.repeat(buckets, lengths), self.bucket_ids(indices)
+            )
             sizes = np.minimum.reduceat(shapes[ids], plan.table["start"])
         plan.table["height"], plan.table["width"] = sizes.T
         return plan

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from datamodules.errors import DataError
 from datamodules.plan.batching import Batching
 
-FORMAT, VERSION = "t2i-datamodules", 1
+FORMAT, VERSION = "t2i-datamodules", 2
 
 Fingerprint = Mapping[str, str | int]  # all that a plan depends on, by name
 CAPTIONS = "files and captions"  # one of those names
+EXTRA = "extra "  # begins the name of an entry that only counts where both fingerprints have it
 
 
 class EpochPart(NamedTuple):
@@ -47,10 +48,10 @@ def write_state(position: Position, batching: Batching, fingerprint: Fingerprint
 
 
 def read_state(state: Mapping[str, Any]) -> tuple[Position, Batching, Fingerprint]:
-    if state["version"] != VERSION:
+    if state["version"] not in range(1, VERSION + 1):
         raise DataError(
             f"The checkpoint's data state is of version {state['version']}, and this release reads "
-            f"version {VERSION}. Upgrade t2i-datamodules."
+            f"up to version {VERSION}. Upgrade t2i-datamodules."
         )
     history = tuple(EpochPart(Batching(*batching), stop) for batching, stop in state["history"])
     position = Position(state["epoch"], state["step"], history, state["finished"])
@@ -72,4 +73,5 @@ def differences(one: Fingerprint, other: Fingerprint, first: str, second: str) -
         f"  {name}: {one.get(name)} {first}, {other.get(name)} {second}"
         for name in {**one, **other}
         if one.get(name) != other.get(name)
+        and (not name.startswith(EXTRA) or name in one.keys() & other)
     )

@@ -1,18 +1,18 @@
 """Dealing under `max_crop`: a leftover that has no near bucket goes into a shorter step.
 
 Buckets are taken in order of aspect ratio. Each one's leftovers wait, and the next bucket's records
-fill their step up if one size suits them all. If none does, the step goes out short. With a batch
-of 8 on one rank, where only the last two buckets are near each other:
+fill their step up if one size suits them all. If none does, the step goes out short. With a global
+batch of 8, where only the last two buckets are near each other:
 
     bucket        records    steps
     tall                3    3 tall
-    square             18    8 square, 8 square, 2 square
+    square             18    8 square, 8 square
     a little wide       5    5 of these with 3 wide
     wide               11    8 wide
 
-A step must divide evenly among the ranks, so less than one record for each rank may be missed where
-a step goes out short. To spare rare shapes that, the walk goes from both ends to the fullest
-bucket. The steps depend on the counts alone, so all epochs are equally long.
+The walk goes from both ends to the fullest bucket. What remains there, such as these two squares,
+is the epoch's usual remainder, and is other records each time. The steps depend on the counts and
+the global batch alone, so all epochs are equally long, and the number of ranks does not matter.
 """
 
 from collections import Counter
@@ -29,10 +29,8 @@ from datamodules.plan.steps import Plan
 from datamodules.plan.summary import fit
 
 
-class _Steps(NamedTuple):
-    """So many equal steps."""
-
-    repeats: int
+class EqualSteps(NamedTuple):
+    times: int
     bucket: int
     members: Counter[int]  # records in each step, by their own bucket
 
@@ -40,45 +38,39 @@ class _Steps(NamedTuple):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CropLimitedRecords(BucketedRecords):
     max_crop: float
-    image_sizes: np.ndarray  # for every position in the source; 0 where unknown
+    extremes: np.ndarray  # for each bucket, the (height, width) of its tallest and widest image
 
     def step_count(self, batching: Batching) -> int:
-        return sum(steps.repeats for steps in self._layout(self.counts, batching))
+        if self.has_full_steps:
+            return super().step_count(batching)
+        return sum(steps.times for steps in self.layout(self.counts, batching))
 
-    def same_steps(self, one: Batching, other: Batching) -> bool:
-        return one == other
-
-    @property
+    @cached_property
     def has_full_steps(self) -> bool:
-        return False
+        """They are if the limit lets any record be pooled anywhere, as with a single bucket."""
+        used = np.flatnonzero(self.counts)
+        if len(used) < 2 and len(self.buckets.sets) == 1:
+            return True
+        if self.fixed_grids:
+            return len(self.buckets.sets) == 1 and self.host_for(Counter(used.tolist())) is not None
+        moves = (
+            self.buckets.moved_into(ids)[used] for ids in self.buckets.ranges if ids[0] > used[0]
+        )
+        hosts = np.unique(np.concatenate([used, *moves]))
+        lost = fit(self.extremes[used], np.array(self.sizes)[hosts, None, None])[1].max(2)
+        return bool(((lost <= self.max_crop) | (hosts[:, None] == used)).all())
 
-    def _fill_steps(self, indices: np.ndarray, batching: Batching, key: int) -> Plan:
-        indices = indices.take(permutation(key, len(indices)))
-        ids = self.bucket_ids(indices)
-        counts = histogram(ids, len(self.sizes))
-        grouped, taken = indices[np.argsort(ids, kind="stable")], np.cumsum(counts) - counts
-        pieces, buckets, lengths = [indices[:0]], [], []
-        for steps in self._layout(counts, batching):
-            for bucket, each in steps.members.items():
-                pieces.append(grouped[taken[bucket] :][: each * steps.repeats])
-                taken[bucket] += each * steps.repeats
-            buckets += [steps.bucket] * steps.repeats
-            lengths += [steps.members.total()] * steps.repeats
-        table = (np.array(buckets, int), np.array(lengths, int))
-        return self._steps(np.concatenate(pieces), *table, batching.world_size)
+    def layout(self, counts: np.ndarray, batching: Batching) -> list[EqualSteps]:
+        batches = self.global_batches(batching)
+        return without_remainder(Walk(self, counts, batches).joined_steps(), counts, batches)
 
-    def _layout(self, counts: np.ndarray, batching: Batching) -> list[_Steps]:
-        walk = _Walk(self, counts.copy(), self.global_batches(batching), batching.world_size)
-        for bucket_set in self.buckets.ranges:
-            fullest = bucket_set[counts[bucket_set].argmax()]
-            for side in (range(bucket_set.start, fullest), range(bucket_set.stop - 1, fullest, -1)):
-                for bucket in side:
-                    walk.take_all(bucket)
-                walk.fill_up(fullest)
-                walk.send()
-            walk.take_all(fullest)
-            walk.send()
-        return walk.steps
+    def _fill_steps(self, rows: np.ndarray, batching: Batching, key: int) -> Plan:
+        if self.has_full_steps:
+            return super()._fill_steps(rows, batching, key)
+        rows = rows.take(permutation(key, len(rows)))
+        ids = self.bucket_ids(rows).astype(np.min_scalar_type(len(self.sizes)))
+        layout = self.layout(histogram(ids, len(self.sizes)), batching)
+        return self._steps(*laid_out(rows, ids, layout), batching.world_size)
 
     def host_for(self, members: Counter[int]) -> int | None:
         """The bucket that costs these records least, if none of them loses more than max_crop."""
@@ -88,42 +80,101 @@ class CropLimitedRecords(BucketedRecords):
         hosts = np.arange(own.min(), own.max() + 1)
         if self.fixed_grids:  # the step shrinks to the shape that all share, whichever it is called
             kept = sizes[own].min(0).prod() / sizes[own].prod(1)
-            lost = 1 - (1 - fit(self._extremes[own], sizes[own, None])[1].max(1)) * kept
+            lost = 1 - (1 - fit(self.extremes[own], sizes[own, None])[1].max(1)) * kept
             return int(own[0]) if (lost[kept < 1] <= self.max_crop).all() else None
-        lost = fit(self._extremes[own], sizes[hosts, None, None])[1].max(2)  # [host, member]
+        lost = fit(self.extremes[own], sizes[hosts, None, None])[1].max(2)  # [host, member]
         is_allowed = ((lost <= self.max_crop) | (hosts[:, None] == own)).all(1)
         costs = np.where(is_allowed, lost @ np.array(list(members.values())), np.inf)
         return int(hosts[costs.argmin()]) if is_allowed.any() else None
 
-    @cached_property
-    def _extremes(self) -> np.ndarray:
-        """For each bucket, the (height, width) of its tallest and of its widest image."""
-        own = np.array([width / height for height, width in self.sizes])
-        lowest, highest = np.full(len(own), np.inf), np.zeros(len(own))
-        for start in range(0, len(self), 1 << 16):
-            indices = self.indices[start : start + (1 << 16)]
-            heights, widths = self.image_sizes.take(indices, axis=0).T
-            is_known = (heights > 0) & (widths > 0)
-            ids, ratios = self.bucket_ids(indices[is_known]), widths[is_known] / heights[is_known]
-            np.minimum.at(lowest, ids, ratios)
-            np.maximum.at(highest, ids, ratios)
-        extremes = np.where(highest > 0, [lowest, highest], own).T
-        return np.stack([np.ones_like(extremes), extremes], axis=-1)
+
+def extreme_shapes(records: BucketedRecords, image_sizes: np.ndarray) -> np.ndarray:
+    """For `CropLimitedRecords.extremes`. A bucket with no image of known size has its own shape."""
+    own = np.array([width / height for height, width in records.sizes])
+    lowest, highest = np.full(len(own), np.inf), np.zeros(len(own))
+    for start in range(0, len(records), 1 << 16):
+        indices = records.indices[start : start + (1 << 16)]
+        heights, widths = image_sizes.take(indices, axis=0).T
+        is_known = (heights > 0) & (widths > 0)
+        ids, ratios = records.bucket_ids(indices[is_known]), widths[is_known] / heights[is_known]
+        np.minimum.at(lowest, ids, ratios)
+        np.maximum.at(highest, ids, ratios)
+    extremes = np.where(highest > 0, [lowest, highest], own).T
+    return np.stack([np.ones_like(extremes), extremes], axis=-1)
 
 
-class _Walk:
+def laid_out(
+    rows: np.ndarray, ids: np.ndarray, layout: list[EqualSteps]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """(the rows step by step, each step's bucket, its length). `ids` are the rows' buckets."""
+    counts = histogram(ids, int(ids.max(initial=0)) + 1)
+    grouped, taken = rows[np.argsort(ids, kind="stable")], np.cumsum(counts) - counts
+    pieces, buckets, lengths = [rows[:0]], [], []
+    for steps in layout:
+        for bucket, each in steps.members.items():
+            pieces.append(grouped[taken[bucket] :][: each * steps.times])
+            taken[bucket] += each * steps.times
+        buckets += [steps.bucket] * steps.times
+        lengths += [steps.members.total()] * steps.times
+    return np.concatenate(pieces), np.array(buckets, int), np.array(lengths, int)
+
+
+def without_remainder(
+    layout: list[EqualSteps], counts: np.ndarray, batches: np.ndarray
+) -> list[EqualSteps]:
+    """Without the last step, if it is short and most of its buckets' records have other steps."""
+    if not layout or layout[-1].members.total() >= batches[layout[-1].bucket]:
+        return layout
+    is_minor = all(2 * count <= counts[bucket] for bucket, count in layout[-1].members.items())
+    return layout[:-1] if is_minor else layout
+
+
+class Walk:
+    """With `ranks`, it leaves out the few records of a short step that do not divide among them."""
+
     def __init__(
-        self, records: CropLimitedRecords, left: np.ndarray, batches: np.ndarray, world_size: int
+        self, records: CropLimitedRecords, counts: np.ndarray, batches: np.ndarray, ranks: int = 1
     ) -> None:
-        self.steps: list[_Steps] = []
-        self._records, self._left, self._batches, self._ranks = records, left, batches, world_size
+        self.steps: list[EqualSteps] = []
+        self._records, self._left, self._batches, self._ranks = (
+            records,
+            counts.copy(),
+            batches,
+            ranks,
+        )
         self._waiting = Counter[int]()  # for one step, the outermost bucket first
+        for bucket_set in records.buckets.ranges:
+            fullest = bucket_set[counts[bucket_set].argmax()]
+            for side in (range(bucket_set.start, fullest), range(bucket_set.stop - 1, fullest, -1)):
+                for bucket in side:
+                    self.take_all(bucket)
+                self.fill_up(fullest)
+                self.send()
+            self.take_all(fullest)
+            self.send()
+
+    def joined_steps(self) -> list[EqualSteps]:
+        """Two short steps that fit into one, as those of the two ends may, become one."""
+        steps: list[EqualSteps] = []
+        for step in (step for step in self.steps if step.times):
+            for at, earlier in enumerate(steps if step.times == 1 else ()):
+                members = earlier.members + step.members
+                is_one_set = any(
+                    {min(members), max(members)} <= {*ids} for ids in self._records.buckets.ranges
+                )
+                fits = is_one_set and members.total() <= self._batch_for(members)
+                if fits and (host := self._records.host_for(members)) is not None:
+                    step = EqualSteps(1, host, members)
+                    del steps[at]
+                    break
+            steps.append(step)
+        return steps
 
     def take_all(self, bucket: int) -> None:
         self.fill_up(bucket)
         if self._left[bucket]:
             full, rest = divmod(int(self._left[bucket]), batch := int(self._batches[bucket]))
-            self.steps.append(_Steps(full, bucket, Counter({bucket: batch})))
+            self.steps.append(EqualSteps(full, bucket, Counter({bucket: batch})))
             self._waiting, self._left[bucket] = +Counter({bucket: rest}), 0
 
     def fill_up(self, bucket: int) -> None:
@@ -147,7 +198,7 @@ class _Walk:
         if places:
             host = self._records.host_for(+members)
             assert host is not None  # since it was for all who were waiting
-            self.steps.append(_Steps(1, host, +members))
+            self.steps.append(EqualSteps(1, host, +members))
         rest, self._waiting = self._waiting - members, Counter()
         return rest
 
@@ -155,5 +206,7 @@ class _Walk:
         together = self._waiting + Counter({bucket: 1})
         if self._records.host_for(together) is None:
             return 0
-        batch = self._batches[min(together) : max(together) + 1].min()
-        return max(0, int(batch) - self._waiting.total())
+        return max(0, self._batch_for(together) - self._waiting.total())
+
+    def _batch_for(self, members: Counter[int]) -> int:
+        return int(self._batches[min(members) : max(members) + 1].min())

@@ -58,7 +58,7 @@ class Plan(Sequence[Step]):
         start, length, bucket, height, width, source, epoch = self.table[at].item()
         rows = np.array(self.rows[start : start + length], np.int64)
         size = (height, width) if height else None
-        return Step(rows.reshape(self.world_size, -1), size, bucket, source, epoch)
+        return Step(among_ranks(rows, self.world_size), size, bucket, source, epoch)
 
     def delivered(self) -> np.ndarray:
         """The rows of all steps, end to end."""
@@ -80,6 +80,15 @@ class Plan(Sequence[Step]):
         for name, value in fields.items():
             table[name] = value
         return replace(self, table=table)
+
+
+def among_ranks(rows: np.ndarray, world_size: int) -> np.ndarray:
+    """(ranks, batch size). If they do not divide evenly, the last ranks end in padding."""
+    each, more = divmod(len(rows), world_size)
+    if more:
+        ends = more * (each + 1) + each * np.arange(1, world_size - more + 1)
+        rows = np.insert(rows, ends, PADDING)
+    return rows.reshape(world_size, -1)
 
 
 def cut_into_steps(

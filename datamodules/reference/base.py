@@ -46,11 +46,13 @@ class ReferenceModel(LightningModule):
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
         # Lightning does not restore random state, so noise is keyed by the step, as the data is.
         generator = _generator("train", self.global_step, batch_idx, self.global_rank)
-        means = {name: values.mean() for name, values in self.measure(batch, generator).items()}
-        for name, mean in means.items():
-            self.log(f"train/{name}", mean, prog_bar=True, batch_size=len(batch["indices"]))
+        measures, valid = self.measure(batch, generator), batch["valid"]
+        for name, values in measures.items():
+            mean = (values * valid).sum() / valid.sum().clamp(min=1)
+            self.log(f"train/{name}", mean, prog_bar=True, batch_size=len(valid))
         self._shown = batch
-        return means["loss"]
+        # Not over this rank's count, so that every valid row of the step weighs the same.
+        return (measures["loss"] * valid).mean()
 
     def validation_step(
         self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0

@@ -169,8 +169,7 @@ class TrainLoader(DataLoaderLookalike):
         return self.progress.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if isinstance(self.progress, OwnProgress):
-            self.progress.load(state, self.stream)
+        """A Trainer's progress does its own loading."""
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass that epoch, keeping a loaded position in it. It is never required."""

@@ -56,7 +56,19 @@ def excluded(
 
     Then the names that match none.
     """
-    wanted = sorted({os.fspath(name).replace("\\", "/").removeprefix("./") for name in names})
+    masks, unused = _excluded(sources, {os.fspath(name).removeprefix("./") for name in names})
+    # A backslash is part of a name, or else Windows' separator.
+    if of_windows := {
+        name.replace("\\", "/").removeprefix("./") for name in unused if "\\" in name
+    }:
+        more, still_unused = _excluded(sources, of_windows)
+        masks = list(map(np.logical_or, masks, more))
+        unused = {name for name in unused if "\\" not in name} | still_unused
+    return masks, unused
+
+
+def _excluded(sources: Sequence[Source], names: set[str]) -> tuple[list[np.ndarray], set[str]]:
+    wanted = sorted(names)
     masks, is_used = [], np.zeros(len(wanted), bool)
     for source in sources:
         found = kept("exclude", source.state, wanted, partial(_matches, source, wanted))

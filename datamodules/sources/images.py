@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, reduce
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from datamodules.errors import DataError
 from datamodules.imaging.headers import Picture
-from datamodules.io.cache.arrays import shared
+from datamodules.io.cache.arrays import kept, shared
 from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath
 from datamodules.io.witnesses import Witnesses, sampled
@@ -24,6 +24,7 @@ from datamodules.sources.index.sizes import MISSING, sizes_of
 from datamodules.sources.keys import combined
 from datamodules.sources.table import TableSource, number_values
 
+ImageHashes = Callable[[IndexedFile, ImageColumn], Iterator[np.ndarray]]
 SIDES = ("height", "width")  # in filters, these are the image's own
 
 
@@ -114,6 +115,42 @@ class ImageSource(TableSource):
             return super().groups()
         return number_values(self._file_names(FIRST_IMAGE))
 
+    def group_keys(self) -> np.ndarray:
+        """Pairs go by their prompt, and an edit by the image that it starts from."""
+        if self.fields.images[0].name != SINGLE:
+            return kept(
+                "prompts", self.state, None, lambda: self._filled(self.prompt_keys(), np.uint64)
+            )
+        return (
+            self._of_grouping_image("group keys", IndexedFile.keys)
+            if self._references
+            else self.keys()
+        )
+
+    def group_files(self) -> np.ndarray:
+        if self.fields.images[0].name != SINGLE:
+            return self.group_keys()
+        if self._references:
+            return self._of_grouping_image("group files", IndexedFile.file_hashes)
+        return self.target_files()
+
+    def target_files(self) -> np.ndarray:
+        hashes = self._of_targets(IndexedFile.file_hashes)
+        return kept("target files", self.state, None, lambda: self._filled(hashes, np.uint64))
+
+    @property
+    def may_name_a_file_twice(self) -> bool:
+        places = {(str(indexed.root), indexed.place) for indexed in self.indexes}
+        return len(places) > 1 or any(indexed.info.has_outside_paths for indexed in self.indexes)
+
+    @property
+    def extra_digests(self) -> dict[str, str]:
+        others = self._columns[len(self.indexes[0].info.targets) :]
+        return (
+            self._digests_of({own.name.removeprefix("extra "): own.name for own in others})
+            | super().extra_digests
+        )
+
     def sizes(self) -> np.ndarray:
         return self._measured[0]
 
@@ -143,9 +180,30 @@ class ImageSource(TableSource):
         return pa.chunked_array(names for own in self.indexes for names in own.file_names(column))
 
     def _keys(self) -> Iterator[np.ndarray]:
+        return self._of_targets(IndexedFile.keys)
+
+    def _of_targets(self, hashes: ImageHashes) -> Iterator[np.ndarray]:
         for indexed in self.indexes:
-            targets = map(indexed.keys, self._columns[: len(indexed.info.targets)])
-            yield from (reduce(combined, keys) for keys in zip(*targets, strict=True))
+            targets = (hashes(indexed, own) for own in self._columns[: len(indexed.info.targets)])
+            yield from (reduce(combined, pieces) for pieces in zip(*targets, strict=True))
+
+    def _of_grouping_image(self, purpose: str, hashes: ImageHashes) -> np.ndarray:
+        """Of each record's first reference, or else of its target."""
+
+        def compute() -> np.ndarray:
+            targets, references = (
+                self._filled(
+                    (own for indexed in self.indexes for own in hashes(indexed, column)), np.uint64
+                )
+                for column in (FIRST_IMAGE, self._references[0])
+            )
+            return np.where(references != 0, references, targets)
+
+        return kept(purpose, self.state, None, compute)
+
+    @property
+    def _references(self) -> list[ImageColumn]:
+        return [column for column in self._columns if column.item is not None]
 
     def _absent(self) -> np.ndarray:
         if not any(indexed.info.partial for indexed in self.indexes):

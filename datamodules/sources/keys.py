@@ -4,15 +4,20 @@ A key survives moving the data, adding, removing and reordering records, and edi
 Checkpoints and stores hold keys, so the way that they are made must never change.
 """
 
+import os
 import posixpath
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
 from datamodules.plan.draws import bits
-from datamodules.sources.paths import contains, normalized, with_folders_changed, without_secrets
+from datamodules.sources.paths import (
+    leads_outside,
+    normalized,
+    with_folders_changed,
+    without_secrets,
+)
 
 
 def hash_of(content: str | bytes) -> int:
@@ -42,7 +47,15 @@ def portable_names(paths: pa.StringArray, start: str, place: str = "") -> pa.Str
             folder = folder[3:]
         return place + folder
 
-    is_absolute = pc.any(pc.starts_with(paths, "/")).as_py()
-    if place or is_absolute or contains(paths, b"./") or contains(paths, b"//"):
+    if place or leads_outside(paths):
         return with_folders_changed(without_secrets(paths), portable)
     return paths
+
+
+def hashes_of_files(names: pa.Array) -> np.ndarray:
+    """Of full names, whichever way leads to their folders: through `..`, or through a link."""
+    return hashes_of(with_folders_changed(names.cast(pa.string()).fill_null(""), _real_folder))
+
+
+def _real_folder(folder: str) -> str:
+    return f"{os.path.realpath(folder)}/" if folder.startswith("/") else normalized(folder)

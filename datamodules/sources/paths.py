@@ -21,6 +21,12 @@ def contains(texts: pa.StringArray, part: bytes) -> bool:
     return part in data[ends[texts.offset] : ends[texts.offset + len(texts)]].to_pybytes()
 
 
+def leads_outside(paths: pa.StringArray) -> bool:
+    """Whether any may be absolute, or other than the plainest way to its file."""
+    is_absolute = pc.any(pc.starts_with(paths, "/")).as_py()
+    return bool(is_absolute) or contains(paths, b"./") or contains(paths, b"//")
+
+
 def split_at_last(texts: pa.StringArray, mark: str) -> tuple[pa.StringArray, pa.StringArray]:
     """(up to and with the last mark, after it). A text with no mark is all of the second."""
     parts = pc.split_pattern(texts, mark, max_splits=1, reverse=True)

@@ -56,9 +56,10 @@ class ReadOptions:
     layout: str | None = None
     caption_lines: str = "whole"
     undecodable: tuple[str, ...] = field(default_factory=undecodable_suffixes)
-    # The cache knows the options by repr(), and these two don't change an index.
+    # The cache knows the options by repr(), and these don't change an index.
     storage: Storage = field(default=Storage(), repr=False)
     filtered: frozenset[str] = field(default=frozenset(), repr=False)  # the columns of `filters`
+    obeys_split_column: bool = field(default=False, repr=False)  # even with a filter on it
 
     @property
     def needs_caption(self) -> bool:
@@ -76,7 +77,7 @@ class IndexInfo:
     account: Account = field(default_factory=Account)
     records: int = 0
     digest: str = ""  # of the targets and captions
-    extras_digest: str = ""  # of all else that a record has
+    digests: dict[str, str] = field(default_factory=dict)  # of each other column
     paths_digests: dict[str, str] = field(default_factory=dict)  # by column of images
     targets: list[str] = field(default_factory=list)  # the names of those images
     extra_images: dict[str, bool] = field(default_factory=dict)  # by name: whether it is a mask
@@ -93,6 +94,7 @@ class IndexInfo:
     may_vary: bool = False  # it is an object, whose code may give other captions each time
     is_read_in_place: bool = False  # offsets are into the file itself, not into the cache's copy
     has_splits: bool = False  # some records say which split they are of
+    has_outside_paths: bool = False  # absolute ones, or with `..`
     has_decimal_commas: bool = False
 
 

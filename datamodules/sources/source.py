@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow as pa
 from datamodules.io.cache.arrays import kept
 from datamodules.sources.account import Account
 from datamodules.sources.fields import Fields
+from datamodules.sources.keys import combined, hashes_of_files
 
 
 class Source(ABC):
@@ -23,6 +25,8 @@ class Source(ABC):
     # cache under it, unless it is None.
     state: str | None = None
     has_weights = False  # of the captions
+    has_split_marks = False  # its records say that they are of several splits
+    may_vary = False  # it has an object, whose code may give other captions each time
     is_remote = False  # its records should be fetched ahead
 
     @abstractmethod
@@ -47,7 +51,7 @@ class Source(ABC):
 
     @abstractmethod
     def groups(self) -> np.ndarray:
-        """A number for each record. Records that share one must not be split by `val_fraction`."""
+        """A number for each record, by which states of version 1 hold out."""
 
     @abstractmethod
     def caption_counts(self, indices: np.ndarray) -> np.ndarray: ...
@@ -55,6 +59,29 @@ class Source(ABC):
     def keys(self) -> np.ndarray:
         """Each record's key. Those that share one, as an image's five captions do, go by order."""
         return kept("keys", self.state, None, lambda: self._filled(self._keys(), np.uint64))
+
+    def group_keys(self) -> np.ndarray:
+        """Records that share one are on the same side of `val_fraction`."""
+        return self.keys()
+
+    def group_files(self) -> np.ndarray:
+        """For each record, a hash of the full name of the file that its group goes by, if any."""
+        return self.group_keys()
+
+    def target_files(self) -> np.ndarray:
+        """A hash that two records share if they train on the very same files."""
+        names = self.files()[: sum(image.is_target for image in self.fields.images)]
+        hashes = (self._filled(map(hashes_of_files, own.chunks), np.uint64) for own in names)
+        return kept("target files", self.state, None, lambda: reduce(combined, hashes))
+
+    @property
+    def may_name_a_file_twice(self) -> bool:
+        return False
+
+    @property
+    def extra_digests(self) -> dict[str, str]:
+        """Of its extra images and columns, by name."""
+        return {}
 
     def sizes(self) -> np.ndarray | None:
         """The upright (height, width) of each record's image; 0 where that cannot be read."""

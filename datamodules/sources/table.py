@@ -18,7 +18,7 @@ from datamodules.sources.account import EXAMPLES, Account
 from datamodules.sources.fields import ColumnField, Fields
 from datamodules.sources.filters import Condition, Filters, kind_of, passing
 from datamodules.sources.index.mapped import IndexedFile
-from datamodules.sources.keys import hashes_of
+from datamodules.sources.keys import hash_of, hashes_of
 from datamodules.sources.source import Source
 from datamodules.sources.tables.cells import as_mask
 from datamodules.sources.tables.column_types import column_field, typed, value_of
@@ -38,6 +38,8 @@ class TableSource(Source):
             "".join(own.info.digest for own in indexes).encode()
         ).hexdigest()
         self.has_weights = WEIGHTS in indexes[0].table.column_names
+        self.has_split_marks = any(indexed.has_several_splits for indexed in indexes)
+        self.may_vary = any(indexed.info.may_vary for indexed in indexes)
         self._starts = [0, *accumulate(map(len, indexes))]
         check_record_count(self.name, len(self))
         states = [indexed.state for indexed in indexes] if len(self) >= MANY_RECORDS else [None]
@@ -96,7 +98,26 @@ class TableSource(Source):
         prompts = [pc.list_element(indexed.table["captions"], 0) for indexed in self.indexes]
         return number_values(joined(prompts))
 
+    def target_files(self) -> np.ndarray:
+        return self.keys()
+
+    @property
+    def extra_digests(self) -> dict[str, str]:
+        return self._digests_of(
+            {f"column {own.column}": CELLS + own.column for own in self.fields.columns}
+        )
+
+    def _digests_of(self, columns: Mapping[str, str]) -> dict[str, str]:
+        """For {a name: a column of the index}."""
+        digests = (
+            [own.info.digests.get(name) for own in self.indexes] for name in columns.values()
+        )
+        return {name: f"{hash_of(repr(own)):x}" for name, own in zip(columns, digests, strict=True)}
+
     def _keys(self) -> Iterator[np.ndarray]:
+        return self.prompt_keys()
+
+    def prompt_keys(self) -> Iterator[np.ndarray]:
         for indexed in self.indexes:
             yield from (
                 hashes_of(pc.list_element(own, 0)) for own in indexed.table["captions"].chunks

@@ -4,7 +4,7 @@ import math
 import posixpath
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -27,6 +27,7 @@ class ExtraImage:
     column: str = ""
     pattern: str = ""
     is_mask: bool = False
+    may_stretch: bool = field(default=False, repr=False)  # it does not change an index
 
     @property
     def is_sought(self) -> bool:
@@ -92,20 +93,22 @@ def parse_extra_images(given: Mapping[str, Any] | None) -> tuple[ExtraImage, ...
         is_free = re.fullmatch(r"\w+", str(name)) and name not in (WINNER, LOSER)
         require(bool(is_free), "Each name in extra_images", name, 'one word, not "win" or "lose"')
         own = dict(spec) if isinstance(spec, Mapping) else {"column": spec}
-        kind = own.pop("kind", "image")
+        kind, stretch = own.pop("kind", "image"), own.pop("stretch", False)
         require(
             kind in ("image", "mask")
+            and isinstance(stretch, bool)
             and list(own) in (["column"], ["pattern"])
             and all(isinstance(value, str) and value for value in own.values()),
             f'extra_images["{name}"]',
             spec,
-            'a column, or a dict with "column" or "pattern", and perhaps "kind": "image" or "mask"',
+            'a column, or a dict with "column" or "pattern", and perhaps "kind": "image" or '
+            '"mask", and "stretch": true',
         )
         is_sound = not re.search("[{}]", _PLACEHOLDER.sub("", own.get("pattern", "")))
         is_sound &= "*" not in own.get("pattern", "").rpartition("/")[0]
         wanted = "made of text, {stem}, {name} and {suffix}, with any * in its last part"
         require(is_sound, "A pattern", spec, wanted)
-        images.append(ExtraImage(name, **own, is_mask=kind == "mask"))
+        images.append(ExtraImage(name, **own, is_mask=kind == "mask", may_stretch=stretch))
     return tuple(images)
 
 

@@ -16,7 +16,7 @@ from datamodules.sources.fields import ColumnField
 from datamodules.sources.tables.records import CELLS, WEIGHTS
 from t2i_tokenizers.latents import LatentScaling
 
-FORMAT, VERSION = "t2i-store", 2  # a store that needs nothing new is still written as version 1
+FORMAT, VERSION = "t2i-store", 3
 INFO = "store.json"
 MARKER = ".t2i-store"  # the folder is ours, finished or not
 # Every other file is named by its own checksum, so it is never changed, only added or removed.
@@ -27,6 +27,7 @@ RECORDS = pa.schema(
         "hash": pa.string(),
         "bucket": pa.uint16(),
         "group": pa.int32(),
+        **dict.fromkeys(("key", "group_key"), pa.uint64()),  # from version 3 on
         **dict.fromkeys(("shards", "rows", "prompts"), pa.list_(pa.int32())),
         "files": pa.list_(pa.large_string()),
     }
@@ -55,9 +56,9 @@ class StoreInfo:
     # From version 2 on:
     columns: dict[str, dict[str, Any]] = field(default_factory=dict)  # "kind" and "shape", by key
     has_weights: bool = False  # of the captions
-    has_extra_images: bool = False
     arrays: list[str] = field(default_factory=list)  # what encoders gave, beyond version 1's
     latent_form: dict[str, Any] = field(default_factory=dict)  # any more of LatentScaling
+    version: int = VERSION
 
     @property
     def latent_scaling(self) -> LatentScaling:
@@ -77,10 +78,7 @@ class StoreInfo:
         return tuple(ColumnField(key, key, c["kind"], tuple(c["shape"])) for key, c in own)
 
     def dumps(self) -> str:
-        newer = {each.name for each in fields(self) if _has_default(each)}
-        content = {name: value for name, value in vars(self).items() if value or name not in newer}
-        version = VERSION if newer & content.keys() else 1
-        return json.dumps({"format": FORMAT, "version": version, **content}, indent=1) + "\n"
+        return json.dumps({"format": FORMAT, **vars(self)}, indent=1) + "\n"
 
     @classmethod
     def read(cls, root: DataPath) -> "StoreInfo":

@@ -21,6 +21,7 @@ from datamodules.io.storage import DataPath, list_folders_of
 from datamodules.plan.buckets import Buckets
 from datamodules.sources.account import Account
 from datamodules.sources.fields import (
+    GEOMETRY,
     IMAGE_ARRAYS,
     PIXELS,
     TEXT_ARRAYS,
@@ -30,12 +31,12 @@ from datamodules.sources.fields import (
     ImageField,
     Text,
 )
-from datamodules.sources.keys import hashes_of
 from datamodules.sources.source import Source
 from datamodules.sources.tables.records import CELLS, WEIGHTS
+from datamodules.store.earlier import keys_of_earlier_store
 from datamodules.store.info import INFO, StoreInfo
 from datamodules.store.remote import remote_tensors
-from datamodules.store.shards import BFLOAT16, KEYS, RAGGED, RaggedRows, rows_in, tensors_in
+from datamodules.store.shards import BFLOAT16, KEYS, RAGGED, STARTS, RaggedRows, rows_in, tensors_in
 
 _MAPPED_AT_ONCE = 30_000  # Linux allows a process 65,530 mappings
 _LOCKS: dict[tuple[int, int], Lock] = {}
@@ -125,14 +126,19 @@ class Store:
         path = self.root / self.info.shards[shard]
         try:
             if path.is_read_by_range:
-                return remote_tensors(path, self.info.bytes[self.info.shards[shard]])
-            return tensors_in(path.expecting(path.map))
+                tensors = remote_tensors(path, self.info.bytes[self.info.shards[shard]])
+            else:
+                tensors = tensors_in(path.expecting(path.map))
         except MissingFile:
             raise DamagedStore.at(path) from None
         except DataError:
             raise
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise DamagedStore.at(path) from error
+        usual = (array.name for array in (*IMAGE_ARRAYS, *TEXT_ARRAYS))
+        if tensors.keys() - {KEYS, STARTS, *usual, *self.info.arrays}:
+            raise DamagedStore.at(path)
+        return tensors
 
     def _check_size(self, path: DataPath, size: int) -> None:
         if (version := path.version()) is None:  # the whole store may be away
@@ -178,7 +184,15 @@ class StoredSplit(Source):
         return int(self.labels[index])
 
     def _keys(self) -> list[np.ndarray]:
-        return [hashes_of(names) for names in self.files()[0].chunks]
+        return [self._stored_keys("key")]
+
+    def group_keys(self) -> np.ndarray:
+        return kept("group keys", self.state, len(self), partial(self._stored_keys, "group_key"))
+
+    def _stored_keys(self, column: str) -> np.ndarray:
+        if self.store.info.version >= 3:
+            return self._spread(self.store.table(self._file, [column])[column].to_numpy())
+        return keys_of_earlier_store(self.files(), self.fields, self.records, self.groups(), column)
 
     def usable(self) -> np.ndarray:
         return self._spread(np.ones(len(self.records), bool))
@@ -209,6 +223,12 @@ class StoredSplit(Source):
 
     def caption_weights(self, index: int) -> list[float] | None:
         return self._cell(WEIGHTS, index) if self.store.info.has_weights else None
+
+    @property
+    def can_be_cropped(self) -> bool:
+        """Not if an image has an array that is no grid, such as an encoder's tokens."""
+        arrays = (array for image in self.fields.images for array in image.arrays)
+        return all(array.is_grid or array in GEOMETRY for array in arrays)
 
     @cached_property
     def crop_step(self) -> int:

@@ -1,6 +1,5 @@
 """A shard on a server, whose rows are fetched one at a time."""
 
-import json
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +9,7 @@ import numpy as np
 
 from datamodules.io.storage import DataPath
 from datamodules.io.versions import Version
-from datamodules.store.shards import DTYPES, KEYS, STARTS
+from datamodules.store.shards import DTYPES, KEYS, STARTS, parse_header
 
 _TINY_ROW_BYTES, _TINY_SHARE = 16, 0.005
 
@@ -22,7 +21,7 @@ def remote_tensors(file: DataPath, size: int) -> dict[str, Any]:
     if version.size != size or start > size:
         raise ValueError("it has another size")
     tensors: dict[str, Any] = {}
-    for name, entry in json.loads(file.read_of(version, 8, start - 8)).items():
+    for name, entry in parse_header(file.read_of(version, 8, start - 8), size - start).items():
         (begin, end), (rows, *shape) = entry["data_offsets"], entry["shape"]
         own = _RemoteTensor(file, version, start + begin, np.dtype(DTYPES[entry["dtype"]]), shape)
         is_tiny = own.row_bytes <= _TINY_ROW_BYTES and end - begin <= _TINY_SHARE * size

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import math
 from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -36,12 +38,28 @@ def serialize(keys: list[str], tensors: dict[str, torch.Tensor]) -> bytes:
     return safetensors.torch.save({**tensors, KEYS: packed.view(len(keys), -1)})
 
 
+def parse_header(text: bytes, body_bytes: int) -> dict[str, Any]:
+    """It raises ValueError, KeyError or TypeError unless the tensors fill the body exactly."""
+    header, end = json.loads(text), 0
+    rows = header[KEYS]["shape"][0]
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        size = math.prod(entry["shape"]) * np.dtype(DTYPES[entry["dtype"]]).itemsize
+        is_ragged = STARTS in header and name in (*RAGGED, STARTS)
+        if entry["data_offsets"] != [end, end := end + size] or not (
+            is_ragged or entry["shape"][0] == rows
+        ):
+            raise ValueError(name)
+    if end != body_bytes:
+        raise ValueError("its length")
+    return header
+
+
 def tensors_in(shard: pa.Buffer) -> dict[str, np.ndarray]:
     """Views of its tensors, never to be written. safetensors' reader would hold a file handle."""
     data = _unguarded(np.frombuffer(shard, np.uint8)).data
     start = 8 + int.from_bytes(data[:8], "little")
     arrays = {}
-    for name, entry in json.loads(bytes(data[8:start])).items():
+    for name, entry in parse_header(bytes(data[8:start]), len(data) - start).items():
         first, last = entry["data_offsets"]
         array = np.frombuffer(data[start + first : start + last], DTYPES[entry["dtype"]])
         arrays[name] = array.reshape(entry["shape"])

@@ -69,8 +69,14 @@ class StoreWriter:
 
     def commit(self, info: StoreInfo) -> None:
         self._write(INFO, lambda file: file.write(info.dumps().encode()))
-        for name in {*self.files("shards"), *self.files("index")} - set(info.bytes):
+
+    def unused_bytes(self, info: StoreInfo, prune: bool) -> int:
+        """Of the files that earlier packs left. With `prune`, they are deleted."""
+        names = {*self.files("shards"), *self.files("index")} - set(info.bytes)
+        size = sum((self.root / name).stat().st_size for name in names)
+        for name in names if prune else ():
             (self.root / name).unlink()
+        return size
 
     def _write(self, pattern: str, fill: Callable[[IO[bytes]], object]) -> str:
         """The file appears whole or not at all. `{}` in its name becomes its checksum."""

@@ -45,7 +45,7 @@ def _add_unused_splits(dataset: Dataset, survey: Survey) -> None:
     """Those that lie beside the ones that the options ask for."""
     if not isinstance(dataset, ImageDataset):
         return
-    for name in dataset.first_split.source.account.other_splits:
+    for name in dataset.first_split.account.other_splits:
         try:
             split = dataset.unused_split(name)
         except DataError as error:
@@ -66,7 +66,7 @@ def _are_same(one: Split, other: Split) -> bool:
 def _inspect_split(survey: Survey, name: str, workers: int) -> None:
     own = survey.splits[name]
     said = {problem.message for problem in survey.problems if problem.kind == "left out"}
-    for reason, left_out in own.split.source.account.left_out.items():
+    for reason, left_out in own.split.account.left_out.items():
         if left_out.remedy and (message := describe_left_out(reason, left_out)) not in said:
             survey.problems.append(Problem("warning", "left out", message, name))
 

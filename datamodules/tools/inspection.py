@@ -12,7 +12,6 @@ from datamodules.datasets.split import Split
 from datamodules.errors import BadRecord
 from datamodules.imaging.colours import has_other_profile
 from datamodules.imaging.decode import Decoded
-from datamodules.imaging.geometry import have_one_shape
 from datamodules.imaging.headers import Picture, open_image
 from datamodules.io.threads import map_in_threads
 from datamodules.load.collate import Buffers
@@ -113,7 +112,7 @@ class _LoadedRecord:
         self._split, self._index, self._whole = split, index, dict[int, _Decoded]()
         self._images = split.source.fields.images
         if isinstance(reader := split.reader, ImageReader):
-            keeping = _KeepingReader(reader.source, reader.tokenizer, reader.decoding, self._whole)
+            keeping = _KeepingReader(**vars(reader), kept=self._whole)
             split = replace(split, reader=keeping)
         step = split.alone(index)
         self._bucket = step.size
@@ -123,7 +122,7 @@ class _LoadedRecord:
         self.prompt_lengths = self._prompt_lengths()
 
     def warnings(self) -> list[Finding]:
-        remarks = [*self._geometry(), *self._content(), *self._extra_images(), *self._text()]
+        remarks = [*self._geometry(), *self._content(), *self._text()]
         describe, index = self._split.source.describe, self._index
         return [
             Finding(index, slot, "warning", kind, f"{describe(index, slot)}: {text}")
@@ -185,18 +184,8 @@ class _LoadedRecord:
         ignores_profiles = isinstance(reader, ImageReader) and not reader.decoding.to_srgb
         for slot, whole in self._whole.items() if ignores_profiles else ():
             if whole.has_other_profile and not self._images[slot].is_mask:
-                text = "its colour profile is not sRGB, so its colours are read wrongly."
+                text = "its colour profile is not sRGB, and it is ignored."
                 yield slot, "colour profile", f'{text} Pass color_profile="srgb".'
-
-    def _extra_images(self) -> Remarks:
-        for slot, whole in self._whole.items():
-            own, first = whole.pixels.shape[:2], self._whole[0].pixels.shape[:2]
-            if self._images[slot].is_aligned and not have_one_shape(own, first):
-                text = (
-                    f"its aspect ratio ({own[1]}x{own[0]}) is not that of its target "
-                    f"({first[1]}x{first[0]}), so their crops show different parts. Resize it."
-                )
-                yield slot, "other aspect ratio", text
 
     def _text(self) -> Remarks:
         is_meant = "no captions" in self._split.source.layout

@@ -1,5 +1,6 @@
 """Finds the steps around a step number or a checkpoint, and draws their batches."""
 
+import math
 import os
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -13,7 +14,11 @@ from torch import Tensor
 from datamodules.datasets.base import Dataset
 from datamodules.datasets.split import Split
 from datamodules.errors import DataError
+from datamodules.imaging.decode import Decoded, decode
+from datamodules.imaging.geometry import covering_size, resize
 from datamodules.load.batch import image_suffixes, is_mask
+from datamodules.load.context import BatchContext
+from datamodules.load.readers.images import ImageReader
 from datamodules.plan.position import Position, differences, find_state, read_state
 from datamodules.plan.steps import Step
 from datamodules.sources.fields import LOSER, REFERENCE, WINNER
@@ -33,12 +38,13 @@ def steps_from(dataset: Dataset, first: int, world_size: int, count: int) -> lis
     return [(f"step {e * length + n} (epoch {e}, batch {n})", plan_of(e)[n]) for e, n in places]
 
 
-def steps_before(dataset: Dataset, checkpoint: Path, count: int) -> list[Named]:
-    """The last steps that were trained on, as far back as the start of their epoch."""
-    state = find_state(read_checkpoint(checkpoint))
+def steps_before(dataset: Dataset, checkpoint: Path, count: int) -> tuple[Dataset, list[Named]]:
+    """(the run's dataset, its last steps as far back as the start of their epoch)."""
+    state = find_state(content := read_checkpoint(checkpoint))
     if state is None:
         raise DataError(f"{checkpoint} has no position in the data. Use --step instead.")
     end, batching, fingerprint = read_state(state)
+    dataset = dataset.resumed(state, content.get("datamodule_hyper_parameters") or {})
     if found := differences(fingerprint, dataset.fingerprint, "then", "now"):
         raise DataError(f"{checkpoint} was made with other data:\n{found}\nPass that run's config.")
     stream = replace(dataset.stream(1), batching=batching)
@@ -47,7 +53,7 @@ def steps_before(dataset: Dataset, checkpoint: Path, count: int) -> list[Named]:
     numbers = range(max(first, end.step - count), end.step)
     if not numbers:
         raise DataError(f"{checkpoint} was saved before its run took a step. Use --step instead.")
-    return [(f"epoch {end.epoch}, batch {n}", plan[n - first]) for n in numbers]
+    return dataset, [(f"epoch {end.epoch}, batch {n}", plan[n - first]) for n in numbers]
 
 
 @dataclass
@@ -67,7 +73,12 @@ class Painter:
         for name, step in steps:
             split = dataset.splits.train[step.source]
             batch, _ = split.load(step, rank, training=True)
-            cells = [self._cell(batch, row, split) for row in range(len(batch["indices"]))]
+            views = (
+                BatchContext(step.size, step.epoch, True, split.augmentation)
+                .choices(step.rows_of(rank)[0])
+                .views
+            )
+            cells = [self._cell(batch, row, split, view.flip) for row, view in enumerate(views)]
             bucket = f", bucket {step.size[0]}x{step.size[1]}" if step.size else ""
             title = (
                 f"{name}, rank {rank} of {len(step.indices)}{bucket}: {_short(split.source.name)}"
@@ -80,7 +91,7 @@ class Painter:
             top += sheet.height
         return whole
 
-    def _cell(self, batch: dict[str, Any], row: int, split: Split) -> Cell:
+    def _cell(self, batch: dict[str, Any], row: int, split: Split, flip: bool) -> Cell:
         index, pictures, notes = int(batch["indices"][row]), [], []
         declared = [image.suffix for image in split.source.fields.images]
         for slot, suffix in enumerate(dict.fromkeys(declared + image_suffixes(batch))):
@@ -88,6 +99,9 @@ class Painter:
             own = {name: batch[key][row : row + 1] for name, key in keys.items() if key in batch}
             shown, remark = self._pictures(own, split)
             pictures += [picture[0] for picture in shown]
+            if (whole := _with_what_was_cropped(batch, row, split, slot, flip)) is not None:
+                lost = 1 - own["images"][0, 0].numel() / whole[0].numel()
+                pictures[-len(shown)], remark = whole, f"{remark}, {lost:.0%} cropped away"
             name = _NAMES.get(suffix[1:], suffix[1:] or f"#{index}")
             where = (
                 _short(split.source.describe(index, slot)) if slot < len(declared) else "(added)"
@@ -96,6 +110,7 @@ class Painter:
         for key in (column.key for column in split.source.fields.columns):
             value = batch[key][row]
             notes.append(f"{key}: {value.numpy() if torch.is_tensor(value) else value!s}")
+        notes += ["a repeat that evens out the ranks"] * (not batch["valid"][row])
         prompt = batch["prompts"][row] if "prompts" in batch else "(embedding only)"
         return pictures, ["(text dropped)" if batch["text_dropped"][row] else prompt, *notes]
 
@@ -116,6 +131,27 @@ class Painter:
         elif "latents" in one:
             pictures.append(false_colour(one["latents"]))
         return pictures, remark
+
+
+def _with_what_was_cropped(
+    batch: dict[str, Any], row: int, split: Split, slot: int, flip: bool
+) -> Tensor | None:
+    """A target as it is in the batch, amid the dimmed rest of its picture. None if that is all."""
+    reader, images = split.reader, split.source.fields.images
+    if not isinstance(reader, ImageReader) or slot >= len(images) or not images[slot].is_target:
+        return None
+    crop, (top, left) = (
+        batch[key + images[slot].suffix][row] for key in ("images", "crop_offsets")
+    )
+    picture = reader.source.picture(int(batch["indices"][row]), slot)
+    pixels = decode(picture, reader.source.limits, reader.decoding)
+    size = covering_size(Decoded.whole(pixels).size, (crop.shape[1], crop.shape[2]))
+    if not 1.02 < math.prod(size) / crop[0].numel() < 8:
+        return None
+    whole = torch.from_numpy(resize(pixels, size).copy()).permute(2, 0, 1) // 3 + 85
+    whole = whole.flip(2) if flip else whole
+    whole[:, top : top + crop.shape[1], left : left + crop.shape[2]] = crop
+    return whole
 
 
 def _short(name: str) -> str:

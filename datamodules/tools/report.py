@@ -93,7 +93,7 @@ def _figures(own: SplitSurvey) -> dict[str, Any]:
     split = own.split
     limit = split.reader.tokenizer.max_length if split.reader.tokenizer else None
     return own.as_json() | {
-        "account": split.source.account,
+        "account": split.account,
         "sizes": size_plot(own.sizes, np.array(split.records.sizes)),
         "buckets": bucket_bars(split),
         "lengths": length_bars(own.prompt_lengths, limit),

@@ -4,7 +4,6 @@ They are kept in the cache and memory-mapped, so the ranks and workers of a node
 A small data set does without, and so does one whose cache cannot be written.
 """
 
-import hashlib
 from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
@@ -13,6 +12,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import pyarrow as pa
+from xxhash import xxh3_128
 
 from datamodules.io.cache.entries import CannotWrite, cached, mark_used
 from datamodules.io.storage import DataPath
@@ -46,8 +46,14 @@ def shared(array: np.ndarray) -> np.ndarray:
     """The same values, read-only. For what is quick to work out, and only dear to hold."""
     if len(array) < MANY_RECORDS or getattr(array, "file", None):
         return array
-    content = hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
+    content = xxh3_128(np.ascontiguousarray(array).data).hexdigest()
     return kept("shared", content, (array.dtype.str, array.shape), lambda: array)
+
+
+def state_of_arrays(*arrays: np.ndarray) -> str | None:
+    """For `kept`, of what is worked out from kept or shared arrays. None if any is neither."""
+    files = [getattr(array, "file", None) for array in arrays]
+    return repr([file.parts[-3:-1] for file in files if file]) if all(files) else None
 
 
 class KeptTable:

@@ -22,6 +22,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from datamodules.errors import DataError
+from datamodules.io.cache.seals import SEAL, is_sound, seal
 from datamodules.io.failures import RETRY_SECONDS
 from datamodules.io.files.whole import publish
 from datamodules.io.local import LocalFile
@@ -58,15 +59,17 @@ def cached(
 ) -> Path:
     """The folder that `build` filled for this source in this state. It appears whole or not at all.
 
-    A source of None is an object in memory, which is known by its state alone.
+    One that has been damaged since is built again. A source of None is an object in memory, which
+    is known by its state alone.
     """
     entry = entry_of(purpose, source, state, options)
     subject = entry.parent
-    if not entry.is_dir():
+    if not is_sound(entry):
         try:
             subject.mkdir(parents=True, exist_ok=True)
             with FileLock(subject / "lock"):
-                if not entry.is_dir():
+                if not is_sound(entry):
+                    shutil.rmtree(entry, ignore_errors=True)
                     origin = {"version": _VERSION, "source": source}
                     (subject / _ORIGIN).write_text(json.dumps(origin))
                     _build(entry, build)
@@ -83,7 +86,8 @@ def same_state(entry: Path) -> list[Path]:
     """The entries for the same source in the same state, with any options and of any release."""
     earlier = _entries_by_state(cache_folder()).get(_state(entry), [])
     entries = {*earlier, *entry.parent.glob(f"{_state(entry)}*")}
-    return sorted(own for own in entries if own.suffix != ".partial")
+    whole = (own for own in entries if own.suffix != ".partial")
+    return sorted(own for own in whole if is_sound(own) or not (own / SEAL).exists())
 
 
 def mark_used(entry: Path) -> None:
@@ -166,6 +170,7 @@ def _build(entry: Path, build: Callable[[Path], None]) -> None:
     partial.mkdir()
     try:
         build(partial)
+        seal(partial)
         publish(partial, entry)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -13,6 +13,7 @@ from typing import IO
 
 from datamodules.errors import gist
 from datamodules.io.cache.entries import cached
+from datamodules.io.cache.seals import SEAL
 from datamodules.io.failures import StorageError, UnusableFile
 from datamodules.io.files.whole import writing_whole
 from datamodules.io.notices import warn
@@ -49,16 +50,16 @@ def cached_index(
     """As `cached`, with the entry taken from `index_dir` if it is there, and else put there."""
     if source is None or source.storage.index_dir is None:
         return cached(purpose, str(source) if source else None, state, options, build)
-    folder, is_sound = DataPath.of(source.storage.index_dir, source.storage), True
+    folder, is_shared = DataPath.of(source.storage.index_dir, source.storage), True
 
     def shared(entry: Path) -> DataPath:
         return folder / f"{entry.parent.name}-{entry.stem}{SHARED_SUFFIX}"
 
     def fetch_or_build(entry: Path) -> None:
-        nonlocal is_sound
+        nonlocal is_shared
         with suppress(UnusableFile, zipfile.BadZipFile, zlib.error), shared(entry).open() as file:
             return unbundle(file, entry)
-        is_sound = False
+        is_shared = False
         for left in list(entry.iterdir()):
             left.unlink()
         return build(entry)
@@ -67,8 +68,8 @@ def cached_index(
         list_folders_of([folder / "any"])
     entry = cached(purpose, str(source), state, options, fetch_or_build)
     # Embedded images are the data itself, which each node must copy anyway.
-    is_small = {own.name for own in entry.iterdir()} <= _SHARED_FILES
-    if is_small and not (is_sound and shared(entry).is_file()):
+    is_small = {own.name for own in entry.iterdir()} <= {*_SHARED_FILES, SEAL}
+    if is_small and not (is_shared and shared(entry).is_file()):
         try:
             _publish(entry, shared(entry))
         except (OSError, StorageError) as error:
@@ -92,7 +93,7 @@ def unbundle(file: IO[bytes], entry: Path) -> None:
 
 def _bundle(entry: Path, file: IO[bytes]) -> None:
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as bundle:
-        for own in sorted(entry.iterdir()):
+        for own in sorted(set(entry.iterdir()) - {entry / SEAL}):
             bundle.write(own, own.name)
 
 

@@ -103,7 +103,7 @@ class S3Client(Client):
         try:
             import s3fs
         except ImportError:
-            raise DataError('s3:// needs s3fs. Run pip install "t2i-datamodules[s3]".') from None
+            raise DataError("s3:// needs s3fs. Run pip install s3fs.") from None
         settings = {
             "max_pool_connections": 2 * REQUESTS_AT_ONCE,
             "retries": {"total_max_attempts": 1},  # since `request` repeats it

@@ -63,7 +63,7 @@ class FeatureReader(Reader):
         return Text(prompt, {name: empty.arrays[name] for name in usual.arrays})
 
     def conventions(self) -> dict[str, object]:
-        return {"latent scale and shift": self.latent_scaling}
+        return {"latent scale and shift": self.latent_scaling[:3]}
 
     @property
     def _pictures(self) -> ImageReader | None:

@@ -7,14 +7,20 @@ from functools import partial
 import numpy as np
 
 from datamodules.errors import BadRecord
-from datamodules.imaging.colours import has_unusual_depth
+from datamodules.imaging.colours import has_other_profile, has_unusual_depth
 from datamodules.imaging.decode import JPEGS, Decoded, Decoding, decode_for, decode_mask
-from datamodules.imaging.geometry import View, cover, covering_size
+from datamodules.imaging.geometry import (
+    View,
+    are_nearly_alike,
+    cover,
+    covering_size,
+    have_one_shape,
+)
 from datamodules.imaging.headers import Picture, open_image, size_if_readable
 from datamodules.load.readers.base import Arrays, ImageOrigin, ImageRequest, TextRequest, by_name
 from datamodules.load.readers.prompts import PromptReader
 from datamodules.plan.buckets import Size
-from datamodules.sources.fields import PIXELS
+from datamodules.sources.fields import PIXELS, REFERENCE
 from datamodules.sources.images import ImageSource
 
 
@@ -22,6 +28,7 @@ from datamodules.sources.images import ImageSource
 class ImageReader(PromptReader):
     source: ImageSource
     decoding: Decoding = Decoding()  # noqa: RUF009
+    stretched: frozenset[str] = frozenset()  # the extra images that may have any shape
 
     def images(self, request: ImageRequest) -> dict[int, Arrays]:
         wanted = zip(request.indices.tolist(), request.views, strict=True)
@@ -52,7 +59,10 @@ class ImageReader(PromptReader):
         elif not field.is_mask:
             inputs += self._conversions(picture)
         if field.is_aligned:
-            inputs += [self._target_size(index), field.is_mask]
+            inputs += [target := self._target_size(index), field.is_mask]
+            if all((*upright, *target)) and not have_one_shape(upright, target):
+                self.image(index, slot, size, View())  # which raises if it may not be stretched
+                inputs.append("stretched")
         return ImageOrigin({PIXELS.name: inputs}, upright)
 
     def _images_of(
@@ -61,20 +71,35 @@ class ImageReader(PromptReader):
         found, target_size = {}, None
         for slot, size in sizes.items():
             assert size is not None
-            like = None
+            target = None
             if self.source.fields.images[slot].is_aligned:
-                like = target_size or self._target_size(index)
-            picture, needed = (
-                self._picture(index, slot),
-                partial(covering_size, size=size, like=like),
-            )
+                target = target_size or self._target_size(index)
+            needed = partial(self._resized, slot, size, target)
+            picture = self._picture(index, slot)
             try:
                 image = self.decoded(slot, picture, needed)
+                resized = needed(image.size)
             except BadRecord as error:
                 raise error.at(self.source.describe(index, slot), slot) from error
             target_size = image.size if slot == 0 else target_size
-            found[slot] = fitted(image, size, view, needed(image.size))
+            found[slot] = fitted(image, size, view, resized)
         return found
+
+    def _resized(self, slot: int, size: Size, target: Size | None, upright: Size) -> Size:
+        """What an image is resized to. An extra image is mapped onto its target's whole frame."""
+        if target is None or not all(target) or have_one_shape(upright, target):
+            return covering_size(target if target and all(target) else upright, size)
+        name = self.source.fields.images[slot].name
+        if self.decoding.is_as_released or name == REFERENCE:
+            return covering_size(upright, size)
+        if name in self.stretched or are_nearly_alike(upright, target):
+            return covering_size(target, size)
+        raise BadRecord(
+            f"its aspect ratio ({upright[1]}x{upright[0]}) is not that of its target "
+            f"({target[1]}x{target[0]}). "
+            f'If it shows the same frame, add "stretch": true to extra_images["{name}"].',
+            "other aspect ratio",
+        )
 
     def _conversions(self, content: bytes) -> list[str]:
         """Only the images that these change get other keys, so a store keeps the rest."""
@@ -82,9 +107,13 @@ class ImageReader(PromptReader):
             image = open_image(content, self.source.limits)
         except BadRecord:
             return []
-        to_srgb = self.decoding.to_srgb and bool(image.info.get("icc_profile"))
+        to_srgb = self.decoding.to_srgb and has_other_profile(image)
         is_scaled = self.decoding.is_scaled and image.format in JPEGS
-        applied = {"declared depth": has_unusual_depth(image), "srgb": to_srgb, "scaled": is_scaled}
+        applied = {
+            "declared depth": has_unusual_depth(image),
+            "in sRGB": to_srgb,
+            "scaled": is_scaled,
+        }
         return [name for name in applied if applied[name]]
 
     def _target_size(self, index: int) -> Size:
@@ -102,6 +131,7 @@ def fitted(
 ) -> dict[str, np.ndarray]:
     """A decoded image's arrays, at the size of a bucket."""
     crop, offsets = cover(image.pixels, size, view, resized)
+    crop = image.in_srgb(crop)
     if crop.shape[2] == 1:
         crop = _as_binary_as(image.pixels, crop)
     return {

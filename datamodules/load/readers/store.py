@@ -60,7 +60,7 @@ class StoreReader(Reader):
             name + own.get("weights", ""): (own["digest"], own.get("scale"))
             for name, own in encoders.items()
         }
-        return {**known, "latent scale and shift": self.latent_scaling}
+        return {**known, "latent scale and shift": self.latent_scaling[:3]}
 
 
 def _crop(

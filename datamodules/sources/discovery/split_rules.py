@@ -145,8 +145,10 @@ def leave_out_other_rows(
     """By a split column, or else by the paths in `unsettled` manifests, which nobody named."""
     by_column = [(indexed, _by_column(indexed)) for indexed in indexes if indexed.info.has_splits]
     found = {mark for _, marks in by_column for mark in marks.dictionary.to_pylist()}
+    for indexed, _ in by_column:
+        indexed.has_several_splits = len(found) > 1
     # Over all files together, since one may hold a single split. A filter on the column decides.
-    if len(found) > 1 and find_name(options.filtered, "split") is None:
+    if len(found) > 1 and (options.obeys_split_column or not find_name(options.filtered, "split")):
         chosen = chosen_splits({mark: mark for mark in found}, options.split, indexes[0].name)
         for indexed, marks in by_column:
             _leave_out(indexed, marks, chosen, account)

@@ -95,6 +95,9 @@ class JDBSource(FeatureSource):
     def groups(self) -> np.ndarray:
         return self._manifest.groups()
 
+    def target_files(self) -> np.ndarray:
+        return self._manifest.target_files()
+
     def caption_counts(self, indices: np.ndarray) -> np.ndarray:
         return np.ones(len(indices), int)
 

@@ -16,13 +16,14 @@ import pyarrow.compute as pc
 from datamodules.errors import DataError
 from datamodules.imaging.headers import UNKNOWN, size_if_readable
 from datamodules.io.cache.entries import same_state
+from datamodules.io.cache.seals import GROWING
 from datamodules.io.limits import Limits
 from datamodules.io.storage import DataPath
 from datamodules.sources.keys import hash_of
 from datamodules.sources.reading import ImageRef
 from datamodules.sources.tables.images import IMAGE_TYPE
 
-IMAGES, INDEX = "images", "index"  # in a cache entry
+IMAGES, INDEX = GROWING, "index"  # in a cache entry
 
 
 class EmbeddedImages:

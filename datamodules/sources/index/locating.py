@@ -1,5 +1,6 @@
 """Finds the folder that an index's paths start from, and the files that its patterns lead to."""
 
+import posixpath
 from contextlib import suppress
 from functools import cache
 
@@ -129,7 +130,8 @@ def _seek(indexed: IndexedFile, name: str) -> None:
         column = as_column(files[0] if files else ImageRef(ref.path) for files, ref in pairs)
     indexed.found_images[name] = column
     indexed.info.paths_digests[name] = f"{hash_of(repr(found)):x}"
-    indexed.info.extras_digest += f"{hash_of(repr(list(map(len, found)))):x}"
+    names = [[posixpath.basename(ref.path) for ref in files] for files in found]
+    indexed.info.digests[name] = f"{hash_of(repr(names)):x}"
 
 
 def _none_found(indexed: IndexedFile, column: str, first: str) -> DataError:

@@ -22,7 +22,7 @@ from datamodules.io.storage import DataPath
 from datamodules.io.versions import TooLarge
 from datamodules.io.witnesses import Witnesses
 from datamodules.sources.index.containers import Container
-from datamodules.sources.keys import hashes_of, portable_names
+from datamodules.sources.keys import hashes_of, hashes_of_files, portable_names
 from datamodules.sources.paths import contains, split_at_last, with_normal_folders, without_secrets
 from datamodules.sources.reading import ImageRef, IndexInfo
 from datamodules.sources.tables.cells import as_mask
@@ -55,6 +55,7 @@ class IndexedFile:
     other_rows: np.ndarray | None = field(default=None, repr=False)  # True if of another split
     # In place of the index's columns whose images had to be sought.
     found_images: dict[str, pa.Array] = field(default_factory=dict, repr=False)
+    has_several_splits: bool = False  # by its split column, with the other files'
     is_remote: bool = False  # its images are fetched from a server
 
     @cached_property
@@ -165,6 +166,14 @@ class IndexedFile:
             if is_file.any():
                 keys = np.where(is_file, hashes_of(self.portable_names(refs)), keys)
             yield keys
+
+    def file_hashes(self, column: ImageColumn = FIRST_IMAGE) -> Iterator[np.ndarray]:
+        """As `keys`, but of full names: two images share one only if they are the same file."""
+        for refs, names in zip(self.refs(column).chunks, self.file_names(column), strict=True):
+            is_named = as_mask(pc.less(pc.struct_field(refs, "offset"), 0))
+            is_named = is_named | (as_mask(refs.is_valid()) & self.info.is_read_in_place)
+            keys = np.asarray(pc.struct_field(refs, "key").fill_null(0))
+            yield np.where(is_named, hashes_of_files(names), keys) if is_named.any() else keys
 
     def portable_names(self, refs: pa.StructArray) -> pa.StringArray:
         start = str(self.root) if self.index_again else ""  # an object has no place of its own

@@ -13,10 +13,10 @@ from xxhash import xxh3_128
 from datamodules.errors import DataError
 from datamodules.sources.account import Account
 from datamodules.sources.fields import REFERENCE
-from datamodules.sources.paths import contains, split_at_last, without_secrets
+from datamodules.sources.paths import contains, leads_outside, split_at_last, without_secrets
 from datamodules.sources.reading import IndexInfo, ReadContext, ReadOptions
 from datamodules.sources.tables.images import IMAGE_TYPE
-from datamodules.sources.tables.records import WEIGHTS, records_of
+from datamodules.sources.tables.records import CELLS, WEIGHTS, records_of
 from datamodules.sources.tables.rows import Rows
 
 _ROWS_IN_A_PIECE = 1 << 13  # at least, since finding a row takes longer with each piece
@@ -29,7 +29,8 @@ def write_index(
     info, digests, writer = context.info, _Digests(context.options), None
     for batch in _in_pieces(records_of(rows, context)):
         images = image_columns(batch)
-        paths = (column.field("path") for column in images.values())
+        paths = [column.field("path") for column in images.values()]
+        info.has_outside_paths |= any(map(leads_outside, paths))
         if is_kept and any(without_secrets(own) != own for own in paths):
             raise HoldsSecrets
         writer = writer or pa.ipc.new_stream(sink, batch.schema)
@@ -87,7 +88,8 @@ def _in_pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 class _Digests:
     def __init__(self, options: ReadOptions) -> None:
         # Checkpoints hold the first, so what goes into it, and in which order, must stay as it is.
-        self._of_records, self._of_extras = _Digest(hashlib.sha256), _Digest(xxh3_128)
+        self._of_records = _Digest(hashlib.sha256)
+        self._of_others = defaultdict[str, _Digest](lambda: _Digest(xxh3_128))
         self._of_paths = defaultdict[str, _Digest](lambda: _Digest(xxh3_128))
         self._counts_references = options.pairs and not any(
             image.name == REFERENCE for image in options.wanted.all_images
@@ -102,16 +104,22 @@ class _Digests:
             paths, is_target = images[name].field("path"), name.startswith("image")
             if len(paths):
                 is_counted = is_target or (name == "references" and self._counts_references)
-                digest = records if is_counted else self._of_extras
+                digest = records if is_counted else self._of_others[name]
                 digest.add_text(name, _portable(paths))
                 digest.add(f"{name} bytes", images[name].field("length").to_numpy())
                 self._of_paths[name].add_text("paths", paths)
                 self._of_paths[name].add("stated", images[name].field("height").to_numpy())
+        if "references" in images:
+            counts = batch["references"].value_lengths().to_numpy()
+            self._of_others["references"].add("counts", counts)
+        for name in (name for name in batch.schema.names if name.startswith(CELLS)):
+            self._of_others[name].add_text(name, batch[name].field("text").fill_null(""))
         if WEIGHTS in batch.schema.names:
             records.add(WEIGHTS, batch[WEIGHTS].flatten().to_numpy())
 
     def write_into(self, info: IndexInfo) -> None:
-        info.digest, info.extras_digest = self._of_records.text(), self._of_extras.text()
+        info.digest = self._of_records.text()
+        info.digests = {name: digest.text() for name, digest in self._of_others.items()}
         info.paths_digests = {name: digest.text() for name, digest in self._of_paths.items()}
 
 

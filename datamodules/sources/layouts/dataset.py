@@ -95,13 +95,10 @@ class _ObjectReader:
         except DataError as error:
             raise DataError(f"{self.cells.name}, row {row}: {error}") from None
         path, length = f"{row}/{column}", len(value) if isinstance(value, bytes) else 0
-        is_known = needs_size and not self.has_random_images
-        content = (
-            picture if isinstance(picture, bytes) else _content_of(picture) if is_known else path
-        )
-        return ImageRef(
-            path, row, length, *size, hash_of(path if self.has_random_images else content)
-        )
+        content: str | bytes = f"{self.cells.name} {path}"
+        if not self.has_random_images:
+            content = picture if isinstance(picture, bytes) else _content_of(picture)
+        return ImageRef(path, row, length, *size, hash_of(content))
 
     def look_for_chance(self) -> None:
         """Reads the first rows twice, to see whether the object's code draws captions or crops."""
@@ -143,13 +140,11 @@ def _lost_row(number: int, like: Mapping[str, Any]) -> tuple[int, dict[str, Any]
     return number, {name: image if name in images else None for name in like}
 
 
-def _content_of(image: Image.Image) -> str | bytes:
-    """What it is known by. One that is opened lazily is not decoded for this."""
+def _content_of(image: Image.Image) -> bytes:
+    """What it is known by. One that was opened from a file is not decoded for this."""
     try:
-        return (
-            "/".join(os.fsdecode(getattr(image, "filename", "")).split(os.sep)[-2:])
-            or image.tobytes()
-        )
+        file = getattr(image, "filename", "")
+        return DataPath.of(os.fsdecode(file)).read() if file else image.tobytes()
     except DAMAGE:  # loading will report it
         return b""
 
