@@ -108,3 +108,19 @@ def http(tmp_path):
     """Serves the working directory."""
     yield (server := FolderServer(tmp_path))
     server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """Gives (a family's tiny pipeline, its folder)."""
+    from tiny_pipelines import build
+
+    root, built = tmp_path_factory.mktemp("pipelines"), {}
+
+    def get(family):
+        if family not in built:
+            built[family] = build(family)
+            built[family].save_pretrained(root / family)
+        return built[family], str(root / family)
+
+    return get

@@ -106,6 +106,13 @@ def epoch(data):
     return list(data.train_dataloader())
 
 
+REFERENCE_KEYS = ("references", "reference_latents")
+
+
+def cell_of(batch, key, row):
+    return [each[row] for each in batch[key]] if key in REFERENCE_KEYS else batch[key][row]
+
+
 def records(data):
     """Every record once, untouched by chance, as {index: {key: value}}."""
     data.num_workers = 0
@@ -113,7 +120,7 @@ def records(data):
     rows = {}
     for batch in data.predict_dataloader():
         for row, index in enumerate(batch["indices"].tolist()):
-            rows[index] = {key: value[row] for key, value in batch.items()}
+            rows[index] = {key: cell_of(batch, key, row) for key in batch}
     return dict(sorted(rows.items()))
 
 
@@ -127,12 +134,13 @@ def signature(batch):
     for row, index in enumerate(batch["indices"].tolist()):
         digest = hashlib.sha256()
         for key in sorted(batch):
-            value = batch[key][row]
-            digest.update(
-                value.float().cpu().numpy().tobytes()
-                if torch.is_tensor(value)
-                else repr(value).encode()
-            )
+            cell = cell_of(batch, key, row)
+            for value in cell if key in REFERENCE_KEYS else [cell]:
+                digest.update(
+                    value.float().cpu().numpy().tobytes()
+                    if torch.is_tensor(value)
+                    else repr(value).encode()
+                )
         rows.append([index, digest.hexdigest()[:12]])
     return rows
 
@@ -240,3 +248,13 @@ def on_two_nodes(*args):
 def psnr(one, other):
     error = (torch.as_tensor(one).double() - torch.as_tensor(other).double()).square().mean()
     return float(10 * torch.log10(255**2 / error))
+
+
+def make_edits(folder, count, numbers=(1, 2, 0, 3)):
+    """edits.jsonl, whose record n has numbers[n] references in the column `sources`."""
+    rows = [json.loads(line) for line in make_images(folder, count).read_text().splitlines()]
+    for n, row in enumerate(rows):
+        row["sources"] = [f"source{n}_{k}.png" for k in range(numbers[n % len(numbers)])]
+        for k, name in enumerate(row["sources"]):
+            noise([n, k, 1], SHAPES[(n + k * n // 2 + n // 5) % 3]).save(folder / name)
+    return write_jsonl(folder / "edits.jsonl", rows)

@@ -16,6 +16,7 @@ import datamodules as dm
 import lab
 from datamodules import DataError, EncodeCallback, ImageTextDataModule
 from helpers import (
+    REFERENCE_KEYS,
     Recorder,
     config,
     epoch,
@@ -34,19 +35,6 @@ PROMPTS = ["A red circle", 'a sign that says "OPEN", by night', ""]
 IMAGES = torch.randint(256, (3, 3, 16, 24), generator=torch.Generator().manual_seed(0)).byte()
 DATA = {"buckets": [(16, 16)], "batch_size": 4, "hflip": 0.5}
 TRAINING = {"batch_size": 4, "null_text_ratio": 0.3, "seed": 3, "num_workers": 0}
-
-
-@pytest.fixture(scope="session")
-def saved(tmp_path_factory):
-    root, built = tmp_path_factory.mktemp("pipelines"), {}
-
-    def get(family):
-        if family not in built:
-            built[family] = build(family)
-            built[family].save_pretrained(root / family)
-        return built[family], str(root / family)
-
-    return get
 
 
 @torch.no_grad()
@@ -97,7 +85,7 @@ def expected_latents(pipeline, family, pixels):
 
 def assert_close(found, expected):
     for key, value in expected.items():
-        if torch.is_tensor(value):
+        if torch.is_tensor(value) or key in REFERENCE_KEYS:
             torch.testing.assert_close(
                 found[key], value, atol=2e-5, rtol=1e-4, msg=lambda m, key=key: f"{key}: {m}"
             )
@@ -146,7 +134,9 @@ def three_ways(t2i, kind, options, folder):
     for store, callbacks in (("all", []), ("latents", [EncodeCallback(folder)])):
         stored = batches(dm.PackedDataModule(store, **TRAINING), *callbacks)
         for found, expected in zip(stored, live, strict=True):
-            assert all(key.startswith("images") for key in expected.keys() ^ found.keys())
+            assert all(
+                key.startswith(("images", "references")) for key in expected.keys() ^ found.keys()
+            )
             assert_close(found, {key: expected[key] for key in found})
     return live
 
@@ -187,7 +177,7 @@ def test_three_ways_give_one_result(saved, t2i, tmp_path, family):
 
 
 def test_pairs_references_and_extra_images_agree_too(saved, t2i, tmp_path):
-    pipeline, folder = saved("Flux")
+    pipeline, folder = saved("FluxKontext")
     path = make_images(tmp_path / "set", 8).with_name("pairs.jsonl")
     path.write_text(path.read_text().replace('"prompt"', '"ref_img_path": "0.png", "prompt"'))
     extra = {"hint": {"pattern": "{name}"}, "mask": {"pattern": "{name}", "kind": "mask"}}

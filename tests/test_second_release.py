@@ -28,7 +28,15 @@ def expected(kind):
     return json.loads(Path("batches.json").read_text())[kind]
 
 
-@pytest.mark.parametrize("kind", list(every_kind()))
+def test_a_run_whose_references_now_come_otherwise_goes_on_with_the_unseen_records():
+    data, model = every_kind()["other_references"], Recorder()
+    trainer(max_epochs=1).fit(model, datamodule=data, ckpt_path="checkpoints/other_references.ckpt")
+    assert model.seen[:STOP] == expected("other_references")[0]["trained"][:STOP]
+    by_step = [{index for index, _ in step} for step in model.seen]
+    assert sorted(index for step in by_step for index in step) == list(range(20))
+
+
+@pytest.mark.parametrize("kind", sorted(every_kind().keys() - {"other_references"}))
 def test_a_checkpoint_goes_on_with_the_same_batches(kind):
     assert on_its_ranks(run_on, kind, f"checkpoints/{kind}.ckpt") == expected(kind)
 

@@ -47,13 +47,34 @@ def qwen3(layers):
     return T.Qwen3ForCausalLM(T.Qwen3Config(**LLM | {"num_hidden_layers": layers}))
 
 
-def qwen_vl():
+IMAGE_TOKENS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
+
+
+def seeing(processor_name):
+    """The text parts of a family whose text encoder is shown the references."""
+    own = tokenizer(4096, ends=False)
+    own.add_special_tokens({"additional_special_tokens": IMAGE_TOKENS})
+    start, image, end, video = own.convert_tokens_to_ids(IMAGE_TOKENS)
+    model = qwen_vl(
+        264,
+        vision_start_token_id=start,
+        image_token_id=image,
+        vision_end_token_id=end,
+        video_token_id=video,
+    )
+    processor = T.Qwen2VLProcessor(T.Qwen2VLImageProcessor(), own, T.Qwen2VLVideoProcessor())
+    return {"text_encoder": model, "tokenizer": own, processor_name: processor}
+
+
+def qwen_vl(vocab_size=260, vision_start_token_id=259, **tokens):
     rope = {"type": "mrope", "rope_type": "default", "mrope_section": [1, 1, 2]}
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     config = T.Qwen2_5_VLConfig(
-        text_config={k: v for k, v in LLM.items() if k != "head_dim"} | {"rope_scaling": rope},
+        text_config={k: v for k, v in LLM.items() if k != "head_dim"}
+        | {"rope_scaling": rope, "vocab_size": vocab_size},
         vision_config=vision | {"out_hidden_size": 16},
-        vision_start_token_id=259,
+        vision_start_token_id=vision_start_token_id,
+        **tokens,
     )
     return T.Qwen2_5_VLForConditionalGeneration(config)
 
@@ -151,10 +172,20 @@ FAMILIES = {
 }
 
 
+EDIT_FAMILIES = {
+    "FluxKontext": FAMILIES["Flux"],
+    "QwenImageEdit": lambda: seeing("processor") | {"vae": qwen_vae()},
+    "QwenImageEditPlus": lambda: seeing("processor") | {"vae": qwen_vae()},
+    "LongCatImageEdit": lambda: seeing("text_processor") | {"vae": shifted()},
+}
+
+
 def build(family):
     torch.manual_seed(0)
     kind = getattr(D, f"{family}Pipeline")
-    parts = {"scheduler": D.FlowMatchEulerDiscreteScheduler()} | FAMILIES[family]()
+    parts = {"scheduler": D.FlowMatchEulerDiscreteScheduler()} | (FAMILIES | EDIT_FAMILIES)[
+        family
+    ]()
     for part in parts.values():
         if isinstance(part, torch.nn.Module):
             part.eval()

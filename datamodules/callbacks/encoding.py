@@ -13,6 +13,7 @@ from datamodules.load.batch import DRAWS, image_suffixes, is_mask, missing_key
 from datamodules.load.device_noise import normal_noise
 from datamodules.load.latents import is_sampled
 from datamodules.load.objects import load_object
+from datamodules.load.references import gather_references, with_reference_keys
 from datamodules.modules.base import BaseDataModule
 from datamodules.modules.progress import step_takes_iterator
 from datamodules.plan.draws import key_of
@@ -68,25 +69,44 @@ class EncodeCallback(Callback):
         # Batches of other loaders have no draws of their own.
         trainer = self._trainer
         draws = batch.get(DRAWS) or ((trainer.global_step, trainer.global_rank) if trainer else ())
-        added, encoded = dict[str, torch.Tensor](), []
+        inputs, added, encoded = with_reference_keys(batch), dict[str, torch.Tensor](), []
         for part in self._parts:
             if PIXELS.name in part.takes:
-                for suffix in self._lacking(part, batch):
-                    added |= self._encoded_images(part, batch, suffix, draws)
+                for suffix in self._lacking(part, inputs):
+                    added |= self._encoded_images(part, inputs, suffix, draws)
                     encoded.append(PIXELS.name + suffix)
             elif part.gives[0] not in batch:
-                for key in set(part.takes) - batch.keys():
-                    raise missing_key(batch, type(self).__name__, key)
-                added |= run_encoder(part, batch)
+                added |= run_encoder(part, self._text_inputs(part, batch))
         batch.update(trainer.precision_plugin.convert_input(added) if trainer else added)
+        gives_latents = any(
+            PIXELS.name in own.takes and _final_key(own) == "latents" for own in self._parts
+        )
+        if "references" in batch and "reference_latents" not in batch and gives_latents:
+            gather_references(batch, ["latents"])
+        if encoded and not self.keep_images:
+            encoded.append("references")
         for key in [*[DRAWS] * self.needs_draws, *([] if self.keep_images else encoded)]:
             batch.pop(key, None)
+
+    def _text_inputs(self, part: Encoder, batch: Any) -> Any:
+        for key in set(part.takes) - batch.keys() - {"references"}:
+            raise missing_key(batch, type(self).__name__, key)
+        if "references" not in part.takes:
+            return batch
+        if batch.get("reference_latents") and "references" not in batch:
+            raise DataError(
+                "The text encoder must see the references, and the store has only their latents. "
+                "Pack it with --pipeline MODEL --only images, or with --keep-pixels."
+            )
+        return {**batch, "references": list(map(_in_float32, batch.get("references", ())))}
 
     def _check(self, dataset: Dataset) -> None:
         images = dataset.first_split.source.fields.images
         self._may_lack_images |= not images
         for part in self._parts:
             _refuse_other_family(part, dataset)
+            for split in dataset.splits.all():
+                part.check_references(*split.reference_counts())
             has_work = any(
                 own.has(PIXELS) and not own.is_mask and not own.gives(_final_key(part))
                 for own in images
@@ -105,10 +125,7 @@ class EncodeCallback(Callback):
     def _encoded_images(
         self, part: Encoder, batch: Any, suffix: str, draws: tuple[int, ...]
     ) -> dict[str, torch.Tensor]:
-        images = batch[PIXELS.name + suffix]
-        if images.dtype in (torch.bfloat16, torch.float16):  # undo a Trainer's rounding
-            images = to_bytes(images)
-        images = normalize(images) if images.dtype == torch.uint8 else images.float()
+        images = _in_float32(batch[PIXELS.name + suffix])
         chunks = images.split(self.chunk_size or len(images))
         results = [run_encoder(part, {PIXELS.name: chunk}) for chunk in chunks]
         outputs = {name: torch.cat([result[name] for result in results]) for name in part.gives}
@@ -141,6 +158,12 @@ def _refuse_other_family(part: Encoder, dataset: Dataset) -> None:
                 f"{family}. Pack it again with this one, or if the two share that encoder, "
                 f"pass {option}=False (--encode.{option} false)."
             )
+
+
+def _in_float32(images: torch.Tensor) -> torch.Tensor:
+    if images.dtype in (torch.bfloat16, torch.float16):  # undo a Trainer's rounding
+        images = to_bytes(images)
+    return normalize(images) if images.dtype == torch.uint8 else images.float()
 
 
 def _final_key(part: Encoder) -> str:

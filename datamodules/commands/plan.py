@@ -65,6 +65,16 @@ def _as_text(report: dict[str, Any]) -> str:
             f"{source['steps']:,} steps deliver {source['delivered']:,} samples of "
             f"{source['records']:,} records; the epoch misses {source['missed']:,}."
         )
+        if empty := source["empty_places"]:
+            share = empty / (empty + source["delivered"])
+            lines.append(
+                f"{empty:,} places ({share:.1%}) stay empty, and get repeats with valid=False."
+            )
+        if empty and source["reference_forms"] > 1:
+            lines.append(
+                f"Fewer reference_buckets would help: references come in "
+                f"{source['reference_forms']:,} forms."
+            )
         lines += [f"Left out: {count:,} {why}." for why, count in source["left_out"].items()]
         if source["worst_pooled_crop"]:
             lines.append(describe_crop(source["worst_pooled_crop"]))

@@ -15,9 +15,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from datamodules.datasets.dealing import MAX_CROP, crop_limited
+from datamodules.datasets.dealing import MAX_CROP, for_training
 from datamodules.datasets.options import HasOptions, with_options
-from datamodules.datasets.released import ReleasedRules, released_rules
+from datamodules.datasets.released import ReleasedRules, as_of_now, released_rules
 from datamodules.datasets.selection import SourceSplits, divided, without_excluded, without_leaks
 from datamodules.datasets.split import Split
 from datamodules.datasets.stream import TrainingStream
@@ -31,7 +31,8 @@ from datamodules.load.context import Augmentation
 from datamodules.load.readers.base import Reader
 from datamodules.plan.batching import Batching
 from datamodules.plan.dealing import Records
-from datamodules.plan.position import CAPTIONS, EXTRA, Fingerprint, differences, is_state
+from datamodules.plan.position import CAPTIONS, EXTRA, FORMS, Fingerprint, differences, is_state
+from datamodules.plan.references import RecordsOfManyForms
 from datamodules.plan.schedules import Schedule, SingleSchedule
 from datamodules.plan.steps import Plan
 from datamodules.sources.exclude import read_list
@@ -46,6 +47,7 @@ _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "num_workers": (Integral, lambda n: n >= 0, "None, or 0 or more"),
     "seed": (Integral, lambda n: True, "a whole number"),
     "null_text_ratio": (Real, lambda share: 0 <= share <= 1, "from 0 to 1"),
+    "null_reference_ratio": (Real, lambda share: 0 <= share <= 1, "from 0 to 1"),
     "max_bad_fraction": (Real, lambda share: 0 <= share <= 1, "from 0 to 1"),
     "max_crop": (Real, lambda share: 0 <= share <= 1, "None, or from 0 to 1"),
     "retry_seconds": (Real, lambda seconds: seconds >= 0, "0 or more"),
@@ -90,7 +92,8 @@ class Options(HasOptions):
         super().__init__()
         for name, (kind, holds, wanted) in _RANGES.items():
             value, default = getattr(self, name, None), getattr(type(self), name, None)
-            sound = default is None if value is None else isinstance(value, kind) and holds(value)
+            may_be_none = default is None or wanted.startswith("None")
+            sound = may_be_none if value is None else isinstance(value, kind) and holds(value)
             require(sound, name, value, wanted)
             if isinstance(value, Integral):  # numpy's would not load with weights_only=True
                 setattr(self, name, int(value))
@@ -148,9 +151,13 @@ class Dataset(ABC):
         rules = released_rules(state, saved_options, len(self.sources)) if is_state(state) else None
         resumed = self._under_rules(rules)
         may_change = rules and self.options.on_data_change != "refuse"
-        if may_change and differences(state["fingerprint"], resumed.fingerprint, "then", "now"):
+        if may_change and resumed.changes_since(state):
             return self._under_rules(None)  # other data follows today's rules
         return resumed
+
+    def changes_since(self, state: Mapping[str, Any]) -> str:
+        then = as_of_now(state["fingerprint"], self.fingerprint, state["version"])
+        return differences(then, self.fingerprint, "then", "now")
 
     def _under_rules(self, rules: list[ReleasedRules] | None) -> "Dataset":
         return self if rules == self.released else self.options.open_dataset().follow(rules)
@@ -209,6 +216,7 @@ class Dataset(ABC):
             self.fingerprint,
             restart == "restart",
             self.why_captions_may_differ,
+            [len(split.source) for split in self.splits.train.values()],
             self.released,
         )
 
@@ -233,7 +241,8 @@ class Dataset(ABC):
 
     def check_stride(self, stride: int, model: str) -> None:
         for split in self.named_splits.values():
-            for height, width in split.records.sizes:
+            forms = split.records.forms
+            for height, width in split.records.sizes + (forms.buckets.sizes if forms else []):
                 if height % stride or width % stride:
                     raise DataError(
                         f"The bucket {height}x{width} is not a multiple of the {model}'s stride, "
@@ -315,7 +324,8 @@ class Dataset(ABC):
     def _split(self, reader: Reader, records: Records, **chances: Any) -> Split:
         """`chances` are fields of Augmentation."""
         options = self.options
-        augmentation = Augmentation(options.seed, options.null_text_ratio, **chances)
+        ratio = options.option_values().get("null_reference_ratio", 0.0)
+        augmentation = Augmentation(options.seed, options.null_text_ratio, ratio, **chances)
         return Split(reader, records, augmentation, options.max_bad_fraction)
 
     def _gathered(self, sources: list[SourceSplits]) -> Splits:
@@ -330,9 +340,14 @@ def _finished(dataset: Dataset, splits: SourceSplits) -> SourceSplits:
         for split in splits
     )
     if train:
-        records = crop_limited(
+        records = for_training(
             train.records, train.source, dataset.max_crop, bool(dataset.released)
         )
+        if train.augmentation.null_reference_ratio and records.forms is None:
+            raise DataError(
+                f"{train.source.name} has no references for null_reference_ratio to drop. "
+                "Name their column with `references`, or leave the option out."
+            )
         train = replace(train, records=records)
     dataset.complete(splits := SourceSplits(train, val, test))
     return splits
@@ -366,9 +381,14 @@ def _fingerprint(splits: Sequence[Split]) -> dict[str, str]:
     names = ("records", CAPTIONS, "buckets", "bucket of each record")
     rows = list(map(entries, splits))
     found = {name: " + ".join(row[n] for row in rows) for n, name in enumerate(names)}
-    limits = [getattr(split.records, "max_crop", None) for split in splits]
+    limits = [split.records.max_crop for split in splits]
     if any(limit is not None for limit in limits):
         found["max_crop"] = " + ".join(map(str, limits))
+    if many := [own.records for own in splits if isinstance(own.records, RecordsOfManyForms)]:
+        forms = [records.forms for records in many if records.forms]
+        found[FORMS] = digest(
+            *(array.tobytes() for own in forms for array in (own.table, own.form_of))
+        )
     for name, value in (entry for split in splits for entry in split.source.extra_digests.items()):
         found[EXTRA + name] = f"{found.get(EXTRA + name, '')} {value}".strip()
     return found

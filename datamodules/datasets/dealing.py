@@ -6,6 +6,7 @@ import numpy as np
 
 from datamodules.io.cache.arrays import kept, state_of_arrays
 from datamodules.plan.dealing import BucketedRecords, Records
+from datamodules.plan.references import RecordsOfManyForms
 from datamodules.plan.released import UnpaddedRecords
 from datamodules.plan.short_steps import CropLimitedRecords, extreme_shapes
 from datamodules.sources.source import Source
@@ -13,17 +14,26 @@ from datamodules.sources.source import Source
 MAX_CROP = 0.25
 
 
-def crop_limited(
+def for_training(
     records: Records, source: Source, max_crop: float | None, as_released: bool
 ) -> Records:
-    if max_crop is None or not isinstance(records, BucketedRecords):
+    if not isinstance(records, BucketedRecords):
         return records
-    if len(records.sizes) == 1 and not as_released:
-        return records
-    sizes = source.sizes() if len(records.sizes) > 1 else None
-    sizes = np.broadcast_to(np.int32(0), (len(source), 2)) if sizes is None else sizes
-    state = state_of_arrays(records.indices, records.bucket_of, sizes)
-    extremes = kept("extremes", state, records.buckets, lambda: extreme_shapes(records, sizes))
     values = {field.name: getattr(records, field.name) for field in fields(records)}
-    kind = UnpaddedRecords if as_released else CropLimitedRecords
-    return kind(**values, max_crop=float(max_crop), extremes=np.array(extremes))
+    is_limited = max_crop is not None and (as_released or len(records.sizes) > 1)
+    has_many_forms = records.forms is not None and len(records.forms.table) > 1
+    if is_limited or has_many_forms:
+        values["extremes"] = _extremes(records, source)
+    if max_crop is not None and is_limited:
+        values["max_crop"] = float(max_crop)
+        records = (UnpaddedRecords if as_released else CropLimitedRecords)(**values)
+    return RecordsOfManyForms(**values, ignoring_forms=records) if has_many_forms else records
+
+
+def _extremes(records: BucketedRecords, source: Source) -> np.ndarray:
+    known = source.sizes() if len(records.sizes) > 1 else None
+    sizes = np.zeros((len(source), 2), np.int8) if known is None else known
+    state = state_of_arrays(records.indices, records.bucket_of, sizes)
+    return np.array(
+        kept("extremes", state, records.buckets, lambda: extreme_shapes(records, sizes))
+    )

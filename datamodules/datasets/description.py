@@ -1,6 +1,7 @@
 """A dataset in a few lines."""
 
 import logging
+from dataclasses import replace
 
 from datamodules.datasets.base import Dataset
 from datamodules.datasets.split import Split
@@ -18,7 +19,14 @@ def describe(dataset: Dataset) -> str:
         shown = shown if len(shown) <= 4 else [shown[0], "...", shown[-1]]
         lines.append(f"buckets: {len(sizes)} ({', '.join(shown)})")
     fields = first.source.fields
-    keys = [*fields.batch_arrays, *["prompts"] * fields.has_prompts]
+    others = replace(
+        fields, images=tuple(image for image in fields.images if not image.is_reference)
+    )
+    keys = [
+        *others.batch_arrays,
+        *["references"] * bool(fields.reference_slots),
+        *["prompts"] * fields.has_prompts,
+    ]
     keys += [column.key for column in fields.columns if not column.dtype]
     lines.append(f"batches: {batches} on each rank, made from {', '.join(keys)}")
     return "\n".join(f"  {line}" for line in lines)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from datamodules.datasets.base import Dataset, Splits
 from datamodules.datasets.dealing import MAX_CROP
 from datamodules.datasets.options import with_options
+from datamodules.datasets.references import forms_of
 from datamodules.datasets.selection import SourceSplits, without_excluded
 from datamodules.datasets.split import Split, all_records
 from datamodules.datasets.text import TableDataset, TableOptions
@@ -17,13 +18,14 @@ from datamodules.load.readers.images import ImageReader
 from datamodules.load.transforms import ImageTransform, load_transform
 from datamodules.plan.batching import Batching
 from datamodules.plan.buckets import Buckets, BucketSpec
+from datamodules.plan.dealing import BucketedRecords
 from datamodules.sources.discovery.opening import open_images, remote_shards
 from datamodules.sources.filters import parse_filters
 from datamodules.sources.images import SIDES, ImageSource
 from datamodules.sources.index.building import FileToIndex
 from datamodules.sources.index.mapped import IndexedFile
 from datamodules.sources.reading import ReadOptions
-from datamodules.sources.wanted import parse_extra_images, parse_prompt_columns
+from datamodules.sources.wanted import parse_extra_images, parse_prompt_columns, parse_references
 
 _CHOICES: dict[str, tuple[str | None, ...]] = {
     "crop": ("center", "random"),
@@ -55,6 +57,9 @@ class ImageOptions(TableOptions):
         background: The colour behind transparent pixels.
         color_profile: Whether to convert from an image's own colour profile to sRGB.
         decode: "scaled" decodes a large JPEG at a half, a quarter or an eighth of its size.
+        references: The images that an edit starts from: a column or a pattern, or a list of those.
+        reference_buckets: As `buckets`, for references. By default, those of the targets.
+        null_reference_ratio: The share of training records that come without their references.
         extra_images: Conditions and masks, as {name: column}, or {name: a dict with "column" or
             "pattern", and perhaps "kind" and "stretch"}.
         prompt_columns: Caption columns to choose among, as {column: weight}.
@@ -77,6 +82,9 @@ class ImageOptions(TableOptions):
     background: tuple[int, int, int] = WHITE
     color_profile: Literal["ignore", "srgb"] = "srgb"
     decode: Literal["full", "scaled"] = "full"
+    references: str | list[str] | None = None
+    reference_buckets: BucketSpec | None = None
+    null_reference_ratio: float = 0.0
     extra_images: dict[str, Any] | None = None
     prompt_columns: dict[str, float] | None = None
     image_transform: Any = None
@@ -90,6 +98,8 @@ class ImageOptions(TableOptions):
         is_colour = len(self.background) == 3 and all(c in range(256) for c in self.background)
         require(is_colour, "background", self.background, "(red, green, blue), each 0 to 255")
         Buckets.parse(self.buckets)
+        Buckets.parse(self.reference_buckets or self.buckets)
+        parse_references(self.references)
         parse_extra_images(self.extra_images)
         parse_prompt_columns(self.prompt_columns)
 
@@ -148,6 +158,10 @@ class ImageDataset(TableDataset):
                 f'layout="{layout}" is for folders of images, and {first.name} is none '
                 f"({first.info.layout}). Leave it out."
             )
+        if self.options.reference_buckets and not any(own.info.most_references for own in indexes):
+            raise DataError(
+                f"{first.name} has no references for reference_buckets. Name them in references."
+            )
         are_folders = (own.info.why_unused and not own.info.captions_file for own in indexes)
         if self.options.image_root is not None and all(are_folders):
             raise DataError(
@@ -160,6 +174,7 @@ class ImageDataset(TableDataset):
         wanted = replace(
             reading.wanted,
             images=parse_extra_images(options.extra_images),
+            references=parse_references(options.references),
             prompts=parse_prompt_columns(options.prompt_columns),
         )
         return replace(
@@ -197,9 +212,14 @@ class ImageDataset(TableDataset):
         stretched = (
             own.name for own in parse_extra_images(options.extra_images) if own.may_stretch
         )
+        records = all_records(source, Buckets.parse(options.buckets))
+        assert isinstance(records, BucketedRecords)
+        reference_buckets = (
+            Buckets.parse(options.reference_buckets) if options.reference_buckets else None
+        )
         return self._split(
             ImageReader(source, self.prompt_tokenizer, decoding, frozenset(stretched)),
-            all_records(source, Buckets.parse(options.buckets)),
+            replace(records, forms=forms_of(source, records, reference_buckets)),
             hflip=options.hflip,
             random_crop=options.crop == "random",
             prompt_transform=self._prompt_transform,

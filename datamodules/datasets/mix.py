@@ -171,6 +171,9 @@ def _check_agreement(splits: list[Split]) -> None:
 def _keys(split: Split) -> set[str]:
     """The keys of a split's batches, with the widths that one model depends on."""
     batch, _ = split.load(split.alone(split.records.indices[0]), 0, training=True)
+    references = [image for image in split.source.fields.images if image.is_reference]
+    of_references = tuple(image.suffix for image in references)  # any source may have any number
+    batch = {key: value for key, value in batch.items() if not key.endswith(of_references)}
     images = (image for image in split.source.fields.images if image.gives(LATENTS.name))
     axes = {TEXT_EMBEDS.name: -1} | {"latents" + image.suffix: 1 for image in images}
     axes |= {key: 1 for key in batch if key.startswith("images_") and is_mask(batch[key])}
@@ -178,7 +181,7 @@ def _keys(split: Split) -> set[str]:
     narrow = (
         key for key, own in split.source.fields.batch_arrays.items() if own.dtype.endswith("16")
     )
-    return {f"{key} in {batch[key].dtype}" for key in narrow} | {
+    return {f"{key} in {batch[key].dtype}" for key in narrow if key in batch} | {
         f"{key} ({value.shape[axes[key]]} wide)" if key in axes else key + _type_of(kinds.get(key))
         for key, value in batch.items()
     }

@@ -5,7 +5,12 @@ too, and does not fit an extra image to its target. Later states say so under "r
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
+
+from datamodules.plan.position import FORMS, Fingerprint
+from datamodules.plan.references import RecordsOfManyForms
+from datamodules.plan.schedules import Schedule
 
 RELEASED = "released"
 
@@ -44,3 +49,17 @@ def describe_rules(rules: list[ReleasedRules]) -> str:
         f"The checkpoint is of an earlier release, so this run goes on as it began: with "
         f"max_crop={limits}, color_profile={colours}, and any val_fraction held out by position."
     )
+
+
+def as_of_now(then: Fingerprint, now: Fingerprint, version: int) -> Fingerprint:
+    """A state's fingerprint, with what version 1 did not record taken to be unchanged."""
+    return {**then, FORMS: now[FORMS]} if version == 1 and FORMS in now else then
+
+
+def ignoring_forms(schedule: Schedule) -> Schedule | None:
+    """The schedule of the time when all references had their target's size, if that differs."""
+    sources = [
+        own.ignoring_forms if isinstance(own, RecordsOfManyForms) else own
+        for own in schedule.sources
+    ]
+    return None if sources == list(schedule.sources) else replace(schedule, sources=sources)

@@ -14,7 +14,7 @@ from datamodules.load.collate import Buffers, Collator, FreshBuffers
 from datamodules.load.context import Augmentation, BatchContext
 from datamodules.load.readers.base import Reader
 from datamodules.load.sample import Samples, make_samples, requests_for
-from datamodules.plan.buckets import Buckets
+from datamodules.plan.buckets import Buckets, Size
 from datamodules.plan.dealing import BucketedRecords, Records
 from datamodules.plan.draws import bits, key_of
 from datamodules.plan.rows import indices_of
@@ -42,6 +42,13 @@ class Split:
     def source(self) -> Source:
         return self.reader.source
 
+    def reference_counts(self) -> tuple[int, int]:
+        """(the fewest references that its batches can have, the most)."""
+        if (forms := self.records.forms) is None:
+            return 0, 0
+        counts = forms.counts[np.unique(forms.form_of[self.records.indices])]
+        return 0 if self.augmentation.null_reference_ratio else int(counts.min()), int(counts.max())
+
     @property
     def account(self) -> Account:
         account = Account()
@@ -60,9 +67,24 @@ class Split:
         size = self.records.sizes[bucket] if self.records.sizes else None
         return Step(np.array([[index]]), size, bucket, 0, 0)
 
+    def context(self, step: Step, rank: int, training: bool) -> BatchContext:
+        """A rank's batch has the references of its first row, unless chance drops them."""
+        fields, forms = self.source.fields, self.records.forms
+        sizes: dict[int, Size | None] = dict.fromkeys(range(len(fields.images)), step.size)
+        context = BatchContext(step.size, step.epoch, training, self.augmentation, sizes)
+        if forms is None:
+            return context
+        first, ratio = step.rows_of(rank)[0][:1], self.augmentation.null_reference_ratio
+        are_dropped = training and ratio and context.draw("references", first)[0] < ratio
+        of_references = [] if are_dropped else forms.sizes(int(indices_of(first)[0]), step.size)
+        sizes.update(zip(fields.reference_slots, of_references, strict=False))
+        for slot in fields.reference_slots[len(of_references) :]:
+            del sizes[slot]
+        return context
+
     def fetches(self, step: Step, rank: int, training: bool) -> list[Callable[[], None]]:
         """For each row of a batch, the reads that it needs, which any thread may make."""
-        context = BatchContext(step.size, step.epoch, training, self.augmentation)
+        context = self.context(step, rank, training)
         choices = context.choices(step.rows_of(rank)[0])
         parts = (choices.part(slice(at, at + 1)) for at in range(len(choices.rows)))
         return [
@@ -79,7 +101,7 @@ class Split:
         stand_ins: bool = True,
     ) -> LoadedBatch:
         """One rank's batch. Without `stand_ins`, a bad record is raised."""
-        context = BatchContext(step.size, step.epoch, training, self.augmentation)
+        context = self.context(step, rank, training)
         planned, is_real = step.rows_of(rank)
         collator = Collator(self.reader, context, len(planned), buffers or FreshBuffers())
         choices, rows, problems = context.choices(planned), planned.copy(), dict[int, str]()
@@ -126,7 +148,15 @@ class Split:
         records = self.records
         same_bucket = (records.counts[step.bucket], partial(records.in_bucket, step.bucket))
         draws = bits(key_of(context.key("stand-in"), bad), np.arange(_TRIES))
-        for count, pick in (same_bucket, (len(records), records.indices.take)):
+        pools: list[tuple[int, Callable[[np.ndarray], np.ndarray]]] = [
+            same_bucket,
+            (len(records), records.indices.take),
+        ]
+        if (forms := records.forms) and len(forms.table) > 1:  # it needs as many references
+            own, others = forms.form_of[bad], forms.form_of[records.indices]
+            fit_ones = (others == own, forms.counts[others] >= forms.counts[own])
+            pools = [(int(is_fit.sum()), records.indices[is_fit].take) for is_fit in fit_ones]
+        for count, pick in pools:
             places = draws % np.uint64(count) if count > _TRIES else np.argsort(draws[:count])
             drawn = pick(places.astype(np.int64))
             in_step = np.isin(drawn, step.indices)

@@ -39,6 +39,7 @@ class StoreOptions(PromptOptions):
         pixels_per_batch: Replaces batch_size: each bucket's batch is as many images as fit.
         max_crop: The largest share of its area that pooling may cost an image. None is no limit.
         hflip: The probability of taking the flipped copy. By default, that of the packed source.
+        null_reference_ratio: The share of training records that come without their references.
         keep_dtype: Whether floats reach the batch in the type that they are stored in.
     """
 
@@ -47,6 +48,7 @@ class StoreOptions(PromptOptions):
     pixels_per_batch: int | None = None
     max_crop: float | None = MAX_CROP
     hflip: float | None = None
+    null_reference_ratio: float = 0.0
     keep_dtype: bool = False
 
     def open_dataset(self) -> Dataset:
@@ -114,7 +116,14 @@ class StoreDataset(PromptDataset):
             raise DataError(
                 f"{store.root} has no flipped copies. Pack data that has hflip above 0."
             )
-        if options.null_text_ratio and store.info.empty_prompt is None:
+        if options.null_reference_ratio and store.info.text_sees_references:
+            raise DataError(
+                f"The text in {store.root} has seen the references, so null_reference_ratio cannot "
+                f"hide "
+                "them. Pack with --only images, and encode the text live."
+            )
+        has_empty_text = store.info.empty_prompt is not None or store.info.text_sees_references
+        if options.null_text_ratio and not has_empty_text:
             raise DataError(
                 f"{store.root} has no empty context for null_text_ratio. Add empty_context.npy to "
                 "the feature set and pack it again, or set null_text_ratio=0."
@@ -135,7 +144,9 @@ class StoreDataset(PromptDataset):
         source = StoredSplit(self.store, name, options.keep_dtype)
         records = Records(source.records)
         if buckets := self.store.buckets:
-            records = BucketedRecords(source.records, buckets, source.bucket_of, fixed_grids=True)
+            records = BucketedRecords(
+                source.records, buckets, source.bucket_of, fixed_grids=True, forms=source.forms
+            )
         is_encoded = set(source.fields.text_arrays) - {INPUT_IDS, ATTENTION_MASK}
         if self._prompt_transform and is_encoded:
             raise DataError(

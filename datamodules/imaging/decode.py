@@ -77,7 +77,8 @@ def decode_for(
         and image.mode in ("RGB", "L")
         and not (how.is_as_released or image.has_transparency_data)
     ):
-        profile, later = None, (profile, image.mode)
+        later = (profile, image.mode)
+        profile = None
     stored = (image.height, image.width)
     wanted = _turned(needed(_turned(stored, turn)), turn) if how.is_scaled else stored
     extent, pixels = reduced(stored, wanted), None

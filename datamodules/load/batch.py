@@ -19,9 +19,12 @@ class Batch(TypedDict, total=False):
     original_sizes: Tensor  # int64 (B,2): upright (height, width)
     crop_offsets: Tensor  # int64 (B,2): (top, left) in the resized image, true after a flip
 
+    references: list[Tensor]  # a (B,3,H,W) for each of the records' references; it may be empty
+    reference_latents: list[Tensor]
+
     images_win: Tensor
     images_lose: Tensor
-    images_ref: Tensor
+    images_ref: Tensor  # the first of `references`
     latent_moments_win: Tensor
     latent_moments_lose: Tensor
     latent_moments_ref: Tensor
@@ -89,6 +92,8 @@ _REMEDIES = {
     ),
     "text_embeds": "Add --encode.pipeline MODEL, or use a feature set or a store with embeddings.",
     **dict.fromkeys(("pooled_embeds", "text_mask"), "Encode with a pipeline whose family has it."),
+    "references": "Name the images that an edit starts from: --data.references COLUMN.",
+    "reference_latents": "Give the data references, and add --encode.pipeline MODEL.",
     "labels": "Use class folders.",
 }
 

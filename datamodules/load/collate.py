@@ -1,6 +1,7 @@
 """From samples to a batch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -37,7 +38,10 @@ class Collator:
 
     def __init__(self, reader: Reader, context: BatchContext, rows: int, buffers: Buffers) -> None:
         self._reader, self._context, self._rows, self._buffers = reader, context, rows, buffers
-        self._fields = fields = reader.source.fields
+        fields = reader.source.fields
+        if len(context.sizes) < len(fields.images):  # these records have fewer references
+            fields = replace(fields, images=tuple(fields.images[slot] for slot in context.sizes))
+        self._fields = fields
         self._tensors: dict[str, torch.Tensor] = {}
         self._arrays: dict[str, np.ndarray] = {}  # the same memory
         self._lists: dict[str, list[Any]] = {"text_dropped": []}

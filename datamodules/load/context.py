@@ -1,10 +1,11 @@
 """The random choices for the records of one batch.
 
 Each is a hash of the seed, the epoch, its purpose and the row. Checkpoints depend on the names
-of the purposes: "top", "left", "flip", "caption", "drop", "noise", "stand-in",
+of the purposes: "top", "left", "flip", "caption", "drop", "noise", "stand-in", "references",
 "prompt_transform" and "image_transform".
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -23,6 +24,7 @@ class Augmentation:
 
     seed: int = 0
     null_text_ratio: float = 0.0
+    null_reference_ratio: float = 0.0
     hflip: float = 0.0
     random_crop: bool = False
     prompt_transform: PromptTransform | None = None  # these two run outside training too
@@ -53,6 +55,7 @@ class BatchContext:
     epoch: int
     training: bool
     augmentation: Augmentation
+    sizes: Mapping[int, Size | None]  # by the slot of each image that its records have
 
     def key(self, purpose: str) -> int:
         return key_of(self.augmentation.seed, self.epoch, purpose)

@@ -1,5 +1,7 @@
 """Samples latents from a VAE's moments."""
 
+import re
+
 import numpy as np
 
 from datamodules.plan.draws import multiply_by_noise
@@ -9,7 +11,7 @@ from t2i_tokenizers.latents import LatentScaling
 
 def is_sampled(suffix: str, scaling: LatentScaling) -> bool:
     """Whether the image with this suffix gets noise, or is taken at its mean."""
-    return not (scaling.mean_of_reference and suffix == f"_{REFERENCE}")
+    return not (scaling.mean_of_reference and re.fullmatch(rf"_{REFERENCE}\d*", suffix))
 
 
 def sample_latents(

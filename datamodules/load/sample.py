@@ -23,10 +23,10 @@ def requests_for(
 ) -> tuple[ImageRequest, TextRequest]:
     """Outside training, they ask for all of each record's captions."""
     source, indices = reader.source, indices_of(choices.rows)
-    sizes = dict.fromkeys(range(len(source.fields.images)), context.size)
-    images = ImageRequest(indices, choices.views, sizes)
+    images = ImageRequest(indices, choices.views, context.size, context.sizes)
     if choices.captions is not None:
-        return images, TextRequest(indices, drawn_captions(source, indices, choices.captions))
+        numbers = drawn_captions(source, indices, choices.captions)
+        return images, TextRequest(indices, numbers, [view.flip for view in choices.views])
     counts = source.caption_counts(indices)
     return images, TextRequest(indices.repeat(counts), np.concatenate(list(map(np.arange, counts))))
 
@@ -84,11 +84,11 @@ def _text_samples(
         fixed = [range(*span)[reader.fixed_caption] for span in spans]
         samples = {key: [values[at] for at in fixed] for key, values in samples.items()}
         samples["captions"] = [prompts[start:stop] for start, stop in spans]
-    # Datasets refuse null_text_ratio where there is no empty text.
-    if any(choices.dropped) and (empty := reader.empty_text()):
-        for at in np.flatnonzero(choices.dropped).tolist():
-            for key, value in {"prompts": empty.prompt, **empty.arrays}.items():
-                samples[key][at] = value
+    for at in (at for at, is_dropped in enumerate(choices.dropped) if is_dropped):
+        empty = reader.dropped_text(int(request.indices[at]), choices.views[at].flip)
+        assert empty is not None  # datasets refuse null_text_ratio where there is none
+        for key, value in {"prompts": empty.prompt, **empty.arrays}.items():
+            samples[key][at] = value
     return samples
 
 

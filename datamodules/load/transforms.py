@@ -82,12 +82,12 @@ class TransformCall:
 def _check_images(result: Any, images: Mapping[str, np.ndarray]) -> None:
     if not isinstance(result, Mapping) or not result.keys() >= images.keys():
         raise TypeError(f"it must return a dict with all of {', '.join(images)}")
-    size = next(iter(images.values())).shape[1:]
     for key, image in result.items():
         is_free = key.startswith("images_") and key not in ("images_win", "images_lose")
         if key not in images and not is_free:
             raise ValueError(f'a key that it adds must be images_NAME, not "{key}"')
         channels = [len(images[key])] if key in images else [1, 3]
+        size = images.get(key, next(iter(images.values()))).shape[1:]
         shapes = [(count, *size) for count in channels]
         if not torch.is_tensor(image) or image.dtype != torch.uint8 or image.shape not in shapes:
             found = f"{image.dtype} {tuple(image.shape)}" if torch.is_tensor(image) else type(image)

@@ -189,13 +189,11 @@ class BaseDataModule(Options, LightningDataModule):
                     BaseDataModule.on_after_batch_transfer(self, own)
         if not isinstance(batch, MutableMapping):
             return batch
+        if references := batch.get("references"):
+            batch["references"] = list(map(self._as_floats, references))
+            batch["images_ref"] = batch["references"][0]
         for key in ["images" + suffix for suffix in image_suffixes(batch)]:
-            if batch[key].dtype == torch.uint8:
-                batch[key] = (
-                    batch[key].float() / 255 if is_mask(batch[key]) else normalize(batch[key])
-                )
-                if self.trainer:
-                    batch[key] = self.trainer.precision_plugin.convert_input(batch[key])
+            batch[key] = self._as_floats(batch[key])
         if self.trainer and self._encoders and self._is_running() and "indices" in batch:
             # Their own hooks get no batch if the step fetches it, and none while the tuner runs.
             called = [] if step_takes_iterator(self.trainer) else callbacks_of(self.trainer, object)
@@ -238,6 +236,12 @@ class BaseDataModule(Options, LightningDataModule):
         taken = model.hparams_initial if model else {}
         options = hide_in_options(as_plain(self.option_values()))
         return AttributeDict({f"data.{n}" if n in taken else n: v for n, v in options.items()})
+
+    def _as_floats(self, images: torch.Tensor) -> torch.Tensor:
+        if images.dtype != torch.uint8:
+            return images
+        images = images.float() / 255 if is_mask(images) else normalize(images)
+        return self.trainer.precision_plugin.convert_input(images) if self.trainer else images
 
     def _report_worst_crop(self, dataset: Dataset) -> None:
         if self._reported_on is dataset.options:

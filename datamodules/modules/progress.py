@@ -106,8 +106,10 @@ class TrainerProgress(Callback):
         if trainer.overfit_batches:  # type: ignore[attr-defined]
             return Position(0, step)
         position = self._at(trainer.current_epoch, step)
-        if position.history and stream.fingerprint != self._open_stream().fingerprint:
-            return replace(position, history=())  # it is not of this loader's steps
+        if (
+            position.history or position.carried
+        ) and stream.fingerprint != self._open_stream().fingerprint:
+            return replace(position, history=(), carried=None)  # it is not of this loader's steps
         return position
 
     def limit(self) -> float:

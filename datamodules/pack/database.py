@@ -4,6 +4,7 @@ import json
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,11 +55,12 @@ class PackDatabase:
         for row in rows:
             name, index = row["split"], row["index"]
             self._run("INSERT INTO records VALUES (?, ?)", (name, json.dumps(row)))
-            bucket = items.splits[name].alone(index).bucket if row["images"] else TEXTS
-            for keys, kind in ((row["images"], bucket), (row["texts"], TEXTS)):
-                for number, key in enumerate(keys):
-                    item = (name, index, number, key, kind)
-                    self._run("INSERT OR IGNORE INTO items VALUES (?, ?, ?, ?, ?)", item)
+            buckets = items.buckets_of(row) if row["images"] else []
+            for keys, kinds in ((row["images"], buckets), (row["texts"], repeat(TEXTS))):
+                for number, (key, kind) in enumerate(zip(keys, kinds, strict=False)):
+                    if key:  # or it is a reference that the record lacks
+                        item = (name, index, number, key, kind)
+                        self._run("INSERT OR IGNORE INTO items VALUES (?, ?, ?, ?, ?)", item)
 
     def add_places(self, places: Iterable[Iterable[Any]]) -> None:
         for place in places:
@@ -79,6 +81,8 @@ class PackDatabase:
         return map(Item._make, self._run(query, (bucket,)))
 
     def place(self, key: str) -> Place:
+        if not key:
+            return Place("")
         return Place._make(self._run("SELECT * FROM places WHERE key = ?", (key,)).fetchone())
 
     def prompt_id(self, key: str, prompt: str | None) -> int:

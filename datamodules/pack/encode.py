@@ -20,6 +20,7 @@ from t2i_tokenizers.encoder import Encoder, run_encoder
 from t2i_tokenizers.pixels import normalize
 
 Row = dict[str, torch.Tensor]  # one item's arrays, by name
+_REFERENCE = "reference "  # begins the names of the pixels that a text has until it is encoded
 
 
 @dataclass
@@ -89,6 +90,9 @@ class ShardMaker:
     def _load(self, item: Item, is_image: bool) -> Row | BadRecord:
         try:
             arrays = self.items.image(item) if is_image else self.items.text(item).arrays
+            if not is_image:
+                references = enumerate(self.items.references_for(item))
+                arrays = {**arrays, **{f"{_REFERENCE}{n}": pixels for n, pixels in references}}
         except BadRecord as error:
             return error
         return {key: torch.from_numpy(np.array(value, order="C")) for key, value in arrays.items()}
@@ -105,15 +109,28 @@ class ShardMaker:
                 row.pop(MOMENTS.name, None)
 
     def _encode_texts(self, loaded: list[tuple[Item, Row]]) -> None:
+        """Together, as far as their records' references stack."""
+        alike = defaultdict(list)
+        for item, row in loaded:
+            alike[tuple(row[key].shape for key in row if key.startswith(_REFERENCE))].append(
+                (item, row)
+            )
+        for group in alike.values():
+            self._encode_alike_texts(group)
+
+    def _encode_alike_texts(self, loaded: list[tuple[Item, Row]]) -> None:
         items, rows = self.items, [row for _, row in loaded]
         names = {name for encoder in items.text_encoders for name in encoder.takes}
         if not rows or not names:
             return
         batch: dict[str, Any] = {
-            n: torch.stack([row[n] for row in rows]) for n in names - {"prompts"}
+            n: torch.stack([row[n] for row in rows]) for n in names - {"prompts", "references"}
         }
         batch["text_dropped"] = torch.tensor([items.is_dropped_text(item) for item, _ in loaded])
         batch = {name: value.to(items.device) for name, value in batch.items()}
+        keys = [key for key in rows[0] if key.startswith(_REFERENCE)]
+        references = (torch.stack([row.pop(key) for row in rows]) for key in keys)
+        batch["references"] = [normalize(images.to(items.device)) for images in references]
         _run(
             items.text_encoders,
             batch | {"prompts": [items.text(i).prompt for i, _ in loaded]},

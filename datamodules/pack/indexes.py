@@ -57,6 +57,9 @@ class Indexer:
             preprocessing=items.preprocessing,
             recipe=recipe | ({"left_out": self.left_out} if self.left_out else {}),
             columns={own.key: {"kind": own.kind, "shape": own.shape} for own in self._columns},
+            references=items.references,
+            reference_buckets=items.reference_buckets,
+            text_sees_references=items.text_sees_references,
             has_weights=items.first.source.has_weights,
             arrays=sorted({key for own in items.encoders for key in own.gives} - _OF_VERSION_1),
             latent_form={
@@ -72,7 +75,12 @@ class Indexer:
         split, digest = self.items.splits[name], hashlib.sha256()
         groups, files = split.source.groups(), split.source.files()
         keys, (group_keys,) = split.source.keys(), holdout_keys([split.source])
-        files += files[:1] * (len(self.items.images) - len(files))  # for those of a transform
+        by_name = dict(
+            zip((image.name for image in split.source.fields.images), files, strict=False)
+        )
+        files = [
+            by_name.get(image.name, files[0]) for image in self.items.images
+        ]  # or a transform's
 
         def rows() -> Iterator[dict[str, Any]]:
             for record in self._stored(name):
@@ -124,7 +132,7 @@ class Indexer:
         return list(map(self.database.prompt_id, record["texts"], record["prompts"]))
 
     def _number(self, place: Place) -> int:
-        return self.shards.setdefault(place.file, len(self.shards))
+        return self.shards.setdefault(place.file, len(self.shards)) if place.file else -1
 
 
 def _plain(value: float | tuple[float, ...]) -> float | list[float]:

@@ -19,17 +19,21 @@ from datamodules.datasets.images import ImageDataset, ImageOptions
 from datamodules.datasets.split import Split
 from datamodules.datasets.store import StoreDataset
 from datamodules.errors import BadRecord, DataError, require
+from datamodules.imaging.headers import UNKNOWN
 from datamodules.pack.encoders import Settings, describe, load_encoders, signature
 from datamodules.pack.records import RecordToPack
-from datamodules.plan.buckets import Size
+from datamodules.plan.buckets import Buckets, Size
 from datamodules.plan.dealing import BucketedRecords
+from datamodules.plan.forms import ABSENT, LIKE_TARGET
 from datamodules.sources.fields import LATENTS, MOMENTS, PIXELS, REFERENCE, ImageField, Text
 from datamodules.sources.tables.records import CELLS, WEIGHTS
 from t2i_tokenizers.encoder import Encoder
+from t2i_tokenizers.families import FAMILIES
 from t2i_tokenizers.latents import LatentScaling
 from t2i_tokenizers.text_encoder import TextEncoder
 
 EXTRAS = "extras"  # stands for a split, with one record: the empty prompt, then the previews
+_OF_REFERENCES = 1 << 16  # above the id of any target's bucket
 _VERSION = 1  # of decoding and resizing; raising it makes every stored image stale
 
 
@@ -68,6 +72,7 @@ class DatasetItems:
                 self.tokenizer = encoder.tokenizer(self.tokenizer, length)
         for split in self.splits.values():
             self._check_inputs(split)
+        self.text_sees_references = any("references" in own.takes for own in self.text_encoders)
         self.images = self._image_fields()
         self._check_names()
         self.described = describe(self.encoders, settings)
@@ -78,10 +83,16 @@ class DatasetItems:
 
     def keeps_pixels(self, image: ImageField) -> bool:
         """A model may take a condition as pixels or encoded, so by default both are stored."""
-        is_wanted = not image.is_target and image.name != REFERENCE
+        is_wanted = not image.is_target and not image.is_reference and image.name != REFERENCE
+        is_wanted |= image.is_reference and self._live_text_needs_references
         is_wanted |= self.settings.keep_pixels
         is_wanted &= image.name not in (self.settings.encoded_only or ())
         return is_wanted or not self.encoders_for(image)
+
+    @property
+    def _live_text_needs_references(self) -> bool:
+        families = (FAMILIES.get(getattr(own, "family", "")) for own in self.image_encoders)
+        return not self.text_encoders and any(family and family.shown_at for family in families)
 
     def field_of(self, item: Item) -> ImageField:
         return self.images[item.number // len(self.flips)]
@@ -100,11 +111,17 @@ class DatasetItems:
 
     @cached_property
     def empty(self) -> Text | None:
+        """The one that all records share."""
+        return None if self.text_sees_references else self._empty_text()
+
+    def _empty_text(self) -> Text | None:
         return self._tokenized([""])[0] if self.tokenizer else self.first.reader.empty_text()
 
     @cached_property
     def previews(self) -> list[Text]:
         """The prompts that were asked for, or those that come with the data, or eight captions."""
+        if self.text_sees_references:
+            return []
         own, asked = self.dataset.previews, self.settings.preview_prompts
         if own is None:
             split = self.splits.get("val", self.first)
@@ -126,6 +143,7 @@ class DatasetItems:
                 own = RecordToPack(self.splits[name], index)
                 texts, weights = self._texts(name, own)
                 images, (row["height"], row["width"]) = self._image_keys(own)
+                row["form"] = (own.form + [ABSENT] * len(self.images))[: self.references]
                 row["label"], cells = (
                     own.source.label(index),
                     _cells(own.source.columns(index), weights),
@@ -135,6 +153,8 @@ class DatasetItems:
         encoders = signature(self.text_encoders, self.settings)
         row["images"], row["prompts"] = images, [text.prompt for text in texts]
         row["texts"] = [_key(encoders, text.prompt, *text.arrays.values()) for text in texts]
+        if self.text_sees_references and name != EXTRAS:
+            row["texts"] = self._keys_with_references(row["texts"], own)
         if name == EXTRAS and self.empty and any("prompts" in own.takes for own in self.encoders):
             row["texts"][0] = _key(encoders, "dropped")  # which need not be what "" is encoded to
         return row | cells | {"hash": _key(*images, *row["texts"], row["label"], *cells.items())}
@@ -150,7 +170,16 @@ class DatasetItems:
         texts, _ = self._texts(item.split, RecordToPack(self.splits[item.split], item.record))
         return texts[item.number]
 
+    def references_for(self, item: Item) -> list[np.ndarray]:
+        """The pixels that a text item's encoder sees."""
+        if not self.text_sees_references:
+            return []
+        flip = self.flips[item.number // self._texts_for_each_flip(item)]
+        return RecordToPack(self.splits[item.split], item.record).references(flip)
+
     def is_dropped_text(self, item: Item) -> bool:
+        if self.text_sees_references:
+            return (item.number + 1) % self._texts_for_each_flip(item) == 0
         return item.split == EXTRAS and item.number == 0 and self.empty is not None
 
     def describe(self, item: Item) -> str:
@@ -158,8 +187,49 @@ class DatasetItems:
             return f"the prompt {self.text(item).prompt!r}"
         return self.splits[item.split].source.describe(item.record)
 
+    @property
+    def references(self) -> int:
+        return sum(image.is_reference for image in self.images)
+
+    @property
+    def reference_buckets(self) -> Any:
+        given = self.dataset.options.option_values().get("reference_buckets")
+        return Buckets.parse(given).sets if given else None
+
+    def _texts_for_each_flip(self, item: Item) -> int:
+        record = RecordToPack(self.splits[item.split], item.record)
+        return len(self._texts(item.split, record)[0]) // len(self.flips)
+
+    def buckets_of(self, row: Mapping[str, Any]) -> list[int]:
+        """For each of a record's image items, a number that those of one size share."""
+        bucket, form = self.splits[row["split"]].alone(row["index"]).bucket, iter(row["form"])
+        ids = [next(form) if image.is_reference else LIKE_TARGET for image in self.images]
+        return [bucket if own < 0 else _OF_REFERENCES + own for own in ids for _ in self.flips]
+
+    def _keys_with_references(self, keys: list[str], record: RecordToPack) -> list[str]:
+        fields, each = (
+            [image for image in self.images if image.is_reference],
+            len(keys) // len(self.flips),
+        )
+        seen = [
+            _key(
+                _VERSION,
+                flip,
+                *(
+                    x
+                    for own in record.origins(fields, flip)
+                    if own
+                    for x in own.inputs[PIXELS.name]
+                ),
+            )
+            for flip in self.flips
+        ]
+        return [_key(key, seen[at // each], (at + 1) % each == 0) for at, key in enumerate(keys)]
+
     def _check_inputs(self, split: Split) -> None:
         name, fields = split.source.name, split.source.fields
+        for encoder in self.encoders:
+            encoder.check_references(*split.reference_counts())
         if self.image_encoders and not fields.images[0].has(PIXELS):
             raise DataError(
                 f"{name} has no images to encode. Leave out --vae and --vqgan, or add --only text."
@@ -180,10 +250,12 @@ class DatasetItems:
             raise DataError("--caption-variants needs data with a prompt_transform to make them.")
 
     def _image_fields(self) -> list[ImageField]:
-        for index in self.first.records.indices[:64].tolist():
+        """Those of the split with the most references."""
+        split = max(self.splits.values(), key=lambda split: len(split.source.fields.images))
+        for index in split.records.indices[:64].tolist():
             with suppress(BadRecord):
-                return RecordToPack(self.first, index).image_fields()
-        return list(self.first.source.fields.images)
+                return RecordToPack(split, index).image_fields()
+        return list(split.source.fields.images)
 
     def _image_keys(self, record: RecordToPack) -> tuple[list[str], Size]:
         """The keys, and the size of the record's first picture."""
@@ -199,13 +271,16 @@ class DatasetItems:
             replaced |= {MOMENTS.name} if LATENTS.name in replaced else set()
             content = ""
             for flip, origin in zip(self.flips, origins, strict=True):
+                if origin is None:
+                    keys.append("")
+                    continue
                 if not flip or origin is not origins[0]:  # or the same file would be hashed again
                     inputs = (
                         x for n, own in origin.inputs.items() if n not in replaced for x in own
                     )
                     content = _key(_VERSION, made_by, *inputs)
                 keys.append(_key(content, flip))
-        return keys, by_flip[0][0].size
+        return keys, by_flip[0][0].size if by_flip[0][0] else UNKNOWN
 
     def _extras(self) -> list[Text]:
         return [*filter(None, [self.empty]), *self.previews]
@@ -214,6 +289,8 @@ class DatasetItems:
         texts, weights = record.texts(self.settings.caption_variants if split == "train" else None)
         if self.tokenizer:
             texts = self._tokenized([text.prompt or "" for text in texts])
+        if self.text_sees_references:
+            texts = [*texts, self._empty_text() or Text("")] * len(self.flips)
         return texts, weights
 
     def _tokenized(self, prompts: Sequence[str]) -> list[Text]:

@@ -17,7 +17,9 @@ class RecordToPack:
 
     def __init__(self, split: Split, index: int) -> None:
         self.source, self.index, self._reader = split.source, index, split.reader
-        self._context = BatchContext(split.alone(index).size, 0, False, split.augmentation)
+        self._context = split.context(split.alone(index), 0, training=False)
+        forms = split.records.forms
+        self.form = forms.table[forms.form_of[index]].tolist() if forms else []
         self._has_transform = split.augmentation.image_transform is not None
 
     def image_fields(self) -> list[ImageField]:
@@ -29,28 +31,39 @@ class RecordToPack:
                 fields.append(ImageField(key.removeprefix("images_"), DECODED, len(pixels) == 1))
         return fields
 
+    def has(self, field: ImageField) -> bool:
+        return not field.is_reference or self._slot_of(field) in self._context.sizes
+
+    def references(self, flip: bool) -> list[np.ndarray]:
+        fields = (field for field in self.source.fields.images if field.is_reference)
+        return [self.image(field, flip)[PIXELS.name] for field in fields if self.has(field)]
+
     def image(self, field: ImageField, flip: bool) -> dict[str, np.ndarray]:
-        declared = self.source.fields.images
-        slot = declared.index(field) if field in declared else 0
-        arrays = self._reader.image(self.index, slot, self._context.size, View(flip=flip))
+        slot, frame = self._slot_of(field) or 0, self._context.size
+        arrays = self._reader.image(
+            self.index, slot, self._context.sizes[slot], View(flip=flip), frame
+        )
         if self._has_transform:
             arrays[PIXELS.name] = self._transformed(flip)[PIXELS.name + field.suffix]
         return arrays
 
-    def origins(self, fields: list[ImageField], flip: bool) -> list[ImageOrigin]:
-        """Nothing tells when a transform changes, so its images are known by their pixels."""
-        slots = range(len(self.source.fields.images))
-        origins = [
-            self._reader.image_origin(self.index, slot, self._context.size) for slot in slots
-        ]
-        if not self._has_transform:
-            return origins
-        origins += [origins[0]] * (len(fields) - len(origins))
-        images = self._transformed(flip)
-        return [
-            origin._replace(inputs={PIXELS.name: [origin.size, images[PIXELS.name + field.suffix]]})
-            for field, origin in zip(fields, origins, strict=True)
-        ]
+    def origins(self, fields: list[ImageField], flip: bool) -> list[ImageOrigin | None]:
+        """None for a reference that the record lacks.
+
+        Nothing tells when a transform changes, so its images are known by their pixels.
+        """
+        context, images = self._context, self._transformed(flip) if self._has_transform else {}
+
+        def origin_of(field: ImageField) -> ImageOrigin:
+            slot = self._slot_of(field) or 0
+            origin = self._reader.image_origin(self.index, slot, context.sizes[slot], context.size)
+            if not images:
+                return origin
+            return origin._replace(
+                inputs={PIXELS.name: [origin.size, images[PIXELS.name + field.suffix]]}
+            )
+
+        return [origin_of(field) if self.has(field) else None for field in fields]
 
     def texts(self, variants: int | None) -> tuple[list[Text], list[float] | None]:
         """(captions, their weights). The variants are the captions of so many epochs' training."""
@@ -64,6 +77,11 @@ class RecordToPack:
             (number,) = drawn_captions(self.source, indices, context.draw("caption", indices))
             drawn.append(self._caption(texts[number], context))
         return drawn, None
+
+    def _slot_of(self, field: ImageField) -> int | None:
+        """None for an image that the transform adds, or that only other splits have."""
+        names = [image.name for image in self.source.fields.images]
+        return names.index(field.name) if field.name in names else None
 
     def _caption(self, text: Text, context: BatchContext) -> Text:
         return text._replace(prompt=transformed(text.prompt, self.source, self.index, context))

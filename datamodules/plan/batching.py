@@ -20,6 +20,9 @@ class Batching:
         share = f"{self.pixels_per_batch} pixels" if self.pixels_per_batch else self.batch_size
         return f"{share} x {self.world_size} ranks"
 
+    def of_source(self, source: int) -> "Batching":
+        return self
+
     @property
     def global_batch(self) -> int:
         """Records in a step, on all ranks together, where that is the same for all steps."""

@@ -1,6 +1,6 @@
 """The records of one split, and how they are dealt into steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from datamodules.plan.batching import Batching
 from datamodules.plan.buckets import Buckets, Size
 from datamodules.plan.draws import key_of, permutation
+from datamodules.plan.forms import Forms
 from datamodules.plan.quotas import step_quotas
 from datamodules.plan.rows import PADDING, indices_of
 from datamodules.plan.steps import Plan, cut_into_steps, join
@@ -20,6 +21,8 @@ class Records:
     """Records that all have one shape, as a feature set's do. Any of them can share a step."""
 
     indices: np.ndarray  # positions in the source, ascending
+    forms: Forms | None = field(default=None, kw_only=True)  # where records have references
+    max_crop: float | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -55,29 +58,67 @@ class Records:
 
     def step_count(self, batching: Batching) -> int:
         """The number of training steps, which is the same in every epoch."""
-        return len(self) // batching.global_batch
+        if batching not in self._step_counts:
+            self._step_counts[batching] = self.steps_for(self.indices, batching)
+        return self._step_counts[batching]
+
+    @cached_property
+    def _step_counts(self) -> dict[Batching, int]:
+        return {}
+
+    def steps_for(self, rows: np.ndarray, batching: Batching) -> int:
+        """The number of steps that `deal` makes of these rows."""
+        return len(rows) // batching.global_batch
+
+    def rows(self, epoch: int) -> np.ndarray:
+        """What an epoch is dealt from, ascending by record."""
+        return self.indices
+
+    def shuffle(self, rows: np.ndarray, key: int) -> np.ndarray:
+        """The order in which rows are taken."""
+        return permutation(key, len(rows))
+
+    def counts_of(self, rows: np.ndarray) -> np.ndarray:
+        """For each bucket id."""
+        return (
+            self.counts
+            if rows is self.indices
+            else histogram(self.bucket_ids(rows), len(self.counts))
+        )
 
     def deal(self, indices: np.ndarray, batching: Batching, key: int) -> Plan:
         """Shuffles `indices` into training steps, leaving out less than one global batch."""
         plan = self._fill_steps(indices, batching, key)
         return plan[permutation(key_of(key, "steps"), len(plan))]
 
+    def whole_pass(self, number: int, batching: Batching, key: int) -> Plan:
+        """One epoch's rows, in `step_count` steps."""
+        return self.deal(self.rows(number), batching, key)
+
     def in_order(self, batching: Batching) -> Plan:
         """Steps that hold every record once, in its own bucket, padded to even out the ranks."""
         world_size, batches = batching.world_size, self.global_batches(batching)
         ids, plans = self.bucket_ids(self.indices), []
-        for bucket in np.flatnonzero(self.counts):
-            members = self.indices[ids == bucket]
+        groups = ((n, self.indices[ids == n]) for n in np.flatnonzero(self.counts))
+        for bucket, members in (
+            (n, alike) for n, group in groups for alike in self._by_form(group)
+        ):
             members = np.pad(members, (0, -len(members) % world_size), constant_values=PADDING)
             starts = np.arange(0, len(members), batches[bucket])
             lengths = np.diff(starts, append=len(members))
             plans.append(self._steps(members, np.full(len(lengths), bucket), lengths, world_size))
         return join(plans)
 
+    def _by_form(self, indices: np.ndarray) -> list[np.ndarray]:
+        if self.forms is None:
+            return [indices]
+        order = np.argsort(forms := self.forms.form_of[indices], kind="stable")
+        return np.split(indices[order], np.flatnonzero(np.diff(forms[order])) + 1)
+
     def _fill_steps(self, indices: np.ndarray, batching: Batching, key: int) -> Plan:
         count = len(indices) // batching.global_batch
         lengths = np.full(count, batching.global_batch)
-        shuffled = indices.take(permutation(key, len(indices)))[: lengths.sum()]
+        shuffled = indices.take(self.shuffle(indices, key))[: lengths.sum()]
         return self._steps(shuffled, np.zeros(count, int), lengths, batching.world_size)
 
     def _steps(
@@ -106,8 +147,9 @@ class BucketedRecords(Records):
     def global_batches(self, batching: Batching) -> np.ndarray:
         return batching.global_batches(self.buckets)
 
-    def step_count(self, batching: Batching) -> int:
-        return int(step_quotas(self.counts, self.global_batches(batching), self.buckets).sum())
+    def steps_for(self, rows: np.ndarray, batching: Batching) -> int:
+        batches = self.global_batches(batching)
+        return int(step_quotas(self.counts_of(rows), batches, self.buckets).sum())
 
     @property
     def counts(self) -> np.ndarray:
@@ -136,15 +178,14 @@ class BucketedRecords(Records):
         ids = self.bucket_ids(indices).astype(np.min_scalar_type(len(self.sizes)))
         batches = self.global_batches(batching)
         quotas = step_quotas(histogram(ids, len(self.sizes)), batches, self.buckets)
-        indices, ids = _shuffled(key, indices, ids)
-
+        indices, ids = self._shuffled(key, indices, ids)
         plans, left_over, left_over_ids = [], indices[:0], ids[:0]
         for bucket_set in self.buckets.ranges:
             members, member_ids = indices, ids
             if len(self.buckets.sets) > 1:  # what a larger set leaves over is scaled down
                 inside = (ids >= bucket_set.start) & (ids < bucket_set.stop)
                 moved_ids = self.buckets.moved_into(bucket_set)[left_over_ids]
-                members, member_ids = _shuffled(
+                members, member_ids = self._shuffled(
                     key_of(key, bucket_set.start),
                     np.concatenate([left_over, indices[inside]]),
                     np.concatenate([moved_ids, ids[inside]]),
@@ -175,10 +216,11 @@ class BucketedRecords(Records):
         plan.table["height"], plan.table["width"] = sizes.T
         return plan
 
-
-def _shuffled(key: int, indices: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    order = permutation(key, len(indices))
-    return indices.take(order), ids.take(order)
+    def _shuffled(
+        self, key: int, rows: np.ndarray, ids: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        order = self.shuffle(rows, key)
+        return rows.take(order), ids.take(order)
 
 
 def histogram(ids: np.ndarray, bins: int) -> np.ndarray:

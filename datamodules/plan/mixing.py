@@ -38,7 +38,7 @@ class MixedSchedule(Schedule):
             plans.append(steps.marked(source=source))
         return interleave(plans, key_of(self.seed, epoch, "mix"))
 
-    def _due(self, plan: Plan, source: int) -> np.ndarray:
+    def _due(self, epoch: int, plan: Plan, source: int) -> np.ndarray:
         return plan.of_source(source).delivered()
 
     def _shares(self, batching: Batching) -> list[int]:
@@ -82,7 +82,7 @@ class MixedSchedule(Schedule):
         length, plans = records.step_count(batching), []
         for number in range(start // length, (stop - 1) // length + 1):
             key = key_of(self.seed, "order", source, number)
-            plans.append(records.deal(records.indices, batching, key).marked(epoch=number))
+            plans.append(records.whole_pass(number, batching, key).marked(epoch=number))
         return join(plans)[start % length :][: stop - start]
 
     def _pass(self, source: int, number: int, batch: int) -> tuple[np.ndarray, np.ndarray]:

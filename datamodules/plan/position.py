@@ -1,17 +1,24 @@
 """Where a run is in its data, and how checkpoints hold that."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from datamodules.errors import DataError
 from datamodules.plan.batching import Batching
+from datamodules.plan.encoding import counts_as_text, counts_from_text
 
 FORMAT, VERSION = "t2i-datamodules", 2
 
 Fingerprint = Mapping[str, str | int]  # all that a plan depends on, by name
 CAPTIONS = "files and captions"  # one of those names
+FORMS = "forms of references"
 EXTRA = "extra "  # begins the name of an entry that only counts where both fingerprints have it
+
+
+Seen = Sequence[np.ndarray]
 
 
 class EpochPart(NamedTuple):
@@ -21,7 +28,7 @@ class EpochPart(NamedTuple):
     stop: int  # the step that it stopped at
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Position:
     """A point in the data: after `step` steps of an epoch."""
 
@@ -29,6 +36,8 @@ class Position:
     step: int = 0
     history: tuple[EpochPart, ...] = ()
     finished: bool = False  # the epoch ended there, be it by limit_train_batches
+    # For each source, how often each record had come in this epoch before its plan was made anew.
+    carried: Seen | None = None
 
     def onward(self) -> "Position":
         return Position(self.epoch + 1) if self.finished else self
@@ -44,6 +53,9 @@ def write_state(position: Position, batching: Batching, fingerprint: Fingerprint
         "finished": position.finished,
         "batching": list(astuple(batching)),
         "history": [[list(astuple(part.batching)), part.stop] for part in position.history],
+        "carried": None
+        if position.carried is None
+        else list(map(counts_as_text, position.carried)),
     }
 
 
@@ -54,7 +66,8 @@ def read_state(state: Mapping[str, Any]) -> tuple[Position, Batching, Fingerprin
             f"up to version {VERSION}. Upgrade t2i-datamodules."
         )
     history = tuple(EpochPart(Batching(*batching), stop) for batching, stop in state["history"])
-    position = Position(state["epoch"], state["step"], history, state["finished"])
+    carried = list(map(counts_from_text, state["carried"])) if state.get("carried") else None
+    position = Position(state["epoch"], state["step"], history, state["finished"], carried)
     return position, Batching(*state["batching"]), state["fingerprint"]
 
 

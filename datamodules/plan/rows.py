@@ -16,7 +16,7 @@ def indices_of(rows: np.ndarray) -> np.ndarray:
 
 
 def occurrences_of(rows: np.ndarray) -> np.ndarray:
-    return rows >> _INDEX_BITS
+    return np.zeros(len(rows), np.uint8) if rows.dtype == np.int32 else rows >> _INDEX_BITS
 
 
 def as_rows(indices: np.ndarray, occurrences: np.ndarray | int) -> np.ndarray:

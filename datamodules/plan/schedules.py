@@ -10,7 +10,8 @@ from datamodules.errors import DataError
 from datamodules.plan.batching import Batching
 from datamodules.plan.dealing import Records
 from datamodules.plan.draws import key_of, permutation
-from datamodules.plan.position import EpochPart
+from datamodules.plan.position import EpochPart, Position, Seen
+from datamodules.plan.rows import indices_of, occurrences_of
 from datamodules.plan.steps import Plan, join
 
 
@@ -28,33 +29,68 @@ class Schedule(ABC):
         """The whole epoch."""
 
     @abstractmethod
-    def _due(self, plan: Plan, source: int) -> np.ndarray:
-        """The records that a source owes the epoch that `plan` is the whole of."""
+    def _due(self, epoch: int, plan: Plan, source: int) -> np.ndarray:
+        """The rows that a source owes the epoch that `plan` is the whole of."""
+
+    def _still_due(self, epoch: int, plan: Plan, source: int, seen: np.ndarray) -> np.ndarray:
+        """The rows that it owes, if its records have come `seen` times."""
+        rows = self.sources[source].rows(epoch)
+        return rows[occurrences_of(rows) >= seen[indices_of(rows)]]
 
     def same_steps(self, one: Batching, other: Batching) -> bool:
         return all(records.same_steps(one, other) for records in self.sources)
 
-    def after(self, epoch: int, history: Sequence[EpochPart], batching: Batching) -> Plan:
-        """The end of an epoch that began with other batchings: what `history` left unseen.
+    def after(self, position: Position, batching: Batching) -> Plan:
+        """The steps of a position's epoch that follow its last change, or else all of them.
 
-        Its last step stands for the epoch's last, so step numbers count back from `step_count`.
+        The last step stands for the epoch's last, so step numbers count back from `step_count`.
         """
+        return self._parts(position, batching)[-1]
+
+    def seen(self, position: Position, batching: Batching, lengths: Sequence[int]) -> Seen:
+        """How often each record has come in the position's epoch. `lengths` are the sources'."""
+        counts = [np.zeros(length, np.uint8) for length in lengths]
+        counts = counts if position.carried is None else [own.copy() for own in position.carried]
+        if not position.step and not position.history:
+            return counts
+        parts = (*position.history, EpochPart(batching, position.step))
+        for part, plan in zip(parts, self._parts(position, batching), strict=True):
+            for source, rows in enumerate(self._rows_before(part, plan)):
+                counts[source] = _counted(counts[source], indices_of(rows))
+        return counts
+
+    def _parts(self, position: Position, batching: Batching) -> list[Plan]:
+        """The plan that each part of the epoch began with."""
+        epoch, history, sources = position.epoch, position.history, range(len(self.sources))
         batchings = [*(part.batching for part in history), batching]
-        plan = self.epoch(epoch, batchings[0])
-        due = [self._due(plan, source) for source in range(len(self.sources))] if history else []
+        plans = [self.epoch(epoch, batchings[0])]
+        if position.carried is not None:
+            due = [self._still_due(epoch, plans[0], n, position.carried[n]) for n in sources]
+            plans = [self._dealt(due, plans[0], batchings[0], epoch, "carried")]
+        elif history:
+            due = [self._due(epoch, plans[0], source) for source in sources]
         for change, part in enumerate(history):
-            first_step = self.step_count(part.batching) - len(plan)
-            seen = plan[: max(0, part.stop - first_step)]
-            following, rests = batchings[change + 1], []
-            for source, records in enumerate(self.sources):
-                due[source] = _without(due[source], seen.of_source(source))
-                key = key_of(self.seed, epoch, "rest", change, source)
-                last_pass = plan.of_source(source).table["epoch"].max(initial=epoch)
-                rest = records.deal(due[source], following, key)
-                rests.append(rest.marked(source=source, epoch=last_pass))
-            plan = interleave(rests, key_of(self.seed, epoch, "rest", change))
-            plan = plan[: self.step_count(following)]
-        return plan
+            due = list(map(_without, due, self._rows_before(part, plans[-1])))
+            plans.append(self._dealt(due, plans[-1], batchings[change + 1], epoch, change))
+        return plans
+
+    def _rows_before(self, part: EpochPart, plan: Plan) -> list[np.ndarray]:
+        """What each source has delivered of a part's plan."""
+        done = plan[: max(0, part.stop - (self.step_count(part.batching) - len(plan)))]
+        return [done.of_source(source).delivered() for source in range(len(self.sources))]
+
+    def _dealt(
+        self, due: list[np.ndarray], earlier: Plan, batching: Batching, epoch: int, change: object
+    ) -> Plan:
+        rests = []
+        for source, records in enumerate(self.sources):
+            key = key_of(self.seed, epoch, "rest", change, source)
+            last_pass = earlier.of_source(source).table["epoch"].max(initial=epoch)
+            rest = records.deal(due[source], batching.of_source(source), key)
+            rests.append(rest.marked(source=source, epoch=last_pass))
+        return interleave(rests, key_of(self.seed, epoch, "rest", change))[
+            : self.step_count(batching)
+        ]
 
 
 class SingleSchedule(Schedule):
@@ -65,12 +101,11 @@ class SingleSchedule(Schedule):
 
     def epoch(self, epoch: int, batching: Batching) -> Plan:
         self.step_count(batching)  # refuses too little data
-        (records,) = self.sources
-        plan = records.deal(records.indices, batching, key_of(self.seed, epoch, "order"))
+        plan = self.sources[0].whole_pass(epoch, batching, key_of(self.seed, epoch, "order"))
         return plan.marked(epoch=epoch)
 
-    def _due(self, plan: Plan, source: int) -> np.ndarray:
-        return self.sources[0].indices
+    def _due(self, epoch: int, plan: Plan, source: int) -> np.ndarray:
+        return self.sources[0].rows(epoch)
 
 
 def steps_in(records: Records, batching: Batching, name: str) -> int:
@@ -93,8 +128,18 @@ def interleave(plans: list[Plan], key: int) -> Plan:
     return joined[np.argsort(place_of_step)]
 
 
-def _without(indices: np.ndarray, seen: Plan) -> np.ndarray:
-    """`indices` less one copy of each record in `seen`."""
-    counts = np.bincount(indices)
-    counts -= np.bincount(seen.delivered(), minlength=len(counts))
-    return np.repeat(np.arange(len(counts), dtype=indices.dtype), counts)
+def _without(rows: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """`rows`, sorted, less one copy of each row in `seen`."""
+    distinct, counts = np.unique(rows, return_counts=True)
+    gone, times = np.unique(seen, return_counts=True)
+    counts[distinct.searchsorted(gone)] -= times
+    return distinct.repeat(counts)
+
+
+def _counted(counts: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """`counts` with one more for each of these records. It stays a byte each where it can."""
+    is_among = np.zeros(len(counts), bool)
+    is_among[indices] = True
+    if np.count_nonzero(is_among) == len(indices) and counts.max(initial=0) < 255:
+        return counts + is_among
+    return (counts + np.bincount(indices, minlength=len(counts))).astype(np.uint32)

@@ -24,7 +24,6 @@ import numpy as np
 
 from datamodules.plan.batching import Batching
 from datamodules.plan.dealing import BucketedRecords, histogram
-from datamodules.plan.draws import permutation
 from datamodules.plan.steps import Plan
 from datamodules.plan.summary import fit
 
@@ -37,13 +36,16 @@ class EqualSteps(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CropLimitedRecords(BucketedRecords):
-    max_crop: float
     extremes: np.ndarray  # for each bucket, the (height, width) of its tallest and widest image
 
-    def step_count(self, batching: Batching) -> int:
+    @property
+    def limit(self) -> float:
+        return 1.0 if self.max_crop is None else self.max_crop
+
+    def steps_for(self, rows: np.ndarray, batching: Batching) -> int:
         if self.has_full_steps:
-            return super().step_count(batching)
-        return sum(steps.times for steps in self.layout(self.counts, batching))
+            return super().steps_for(rows, batching)
+        return sum(steps.times for steps in self.layout(self.counts_of(rows), batching))
 
     @cached_property
     def has_full_steps(self) -> bool:
@@ -58,7 +60,7 @@ class CropLimitedRecords(BucketedRecords):
         )
         hosts = np.unique(np.concatenate([used, *moves]))
         lost = fit(self.extremes[used], np.array(self.sizes)[hosts, None, None])[1].max(2)
-        return bool(((lost <= self.max_crop) | (hosts[:, None] == used)).all())
+        return bool(((lost <= self.limit) | (hosts[:, None] == used)).all())
 
     def layout(self, counts: np.ndarray, batching: Batching) -> list[EqualSteps]:
         batches = self.global_batches(batching)
@@ -67,7 +69,7 @@ class CropLimitedRecords(BucketedRecords):
     def _fill_steps(self, rows: np.ndarray, batching: Batching, key: int) -> Plan:
         if self.has_full_steps:
             return super()._fill_steps(rows, batching, key)
-        rows = rows.take(permutation(key, len(rows)))
+        rows = rows.take(self.shuffle(rows, key))
         ids = self.bucket_ids(rows).astype(np.min_scalar_type(len(self.sizes)))
         layout = self.layout(histogram(ids, len(self.sizes)), batching)
         return self._steps(*laid_out(rows, ids, layout), batching.world_size)
@@ -81,9 +83,9 @@ class CropLimitedRecords(BucketedRecords):
         if self.fixed_grids:  # the step shrinks to the shape that all share, whichever it is called
             kept = sizes[own].min(0).prod() / sizes[own].prod(1)
             lost = 1 - (1 - fit(self.extremes[own], sizes[own, None])[1].max(1)) * kept
-            return int(own[0]) if (lost[kept < 1] <= self.max_crop).all() else None
+            return int(own[0]) if (lost[kept < 1] <= self.limit).all() else None
         lost = fit(self.extremes[own], sizes[hosts, None, None])[1].max(2)  # [host, member]
-        is_allowed = ((lost <= self.max_crop) | (hosts[:, None] == own)).all(1)
+        is_allowed = ((lost <= self.limit) | (hosts[:, None] == own)).all(1)
         costs = np.where(is_allowed, lost @ np.array(list(members.values())), np.inf)
         return int(hosts[costs.argmin()]) if is_allowed.any() else None
 

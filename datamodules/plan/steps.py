@@ -61,15 +61,28 @@ class Plan(Sequence[Step]):
         return Step(among_ranks(rows, self.world_size), size, bucket, source, epoch)
 
     def delivered(self) -> np.ndarray:
-        """The rows of all steps, end to end."""
-        lengths = self.table["length"]
-        shifts = self.table["start"] - (np.cumsum(lengths) - lengths)
-        return self.rows[np.repeat(shifts, lengths) + np.arange(lengths.sum())]
+        """The rows of all steps, end to end, without padding."""
+        rows = self._all_rows()
+        return rows[rows != PADDING] if rows.min(initial=0) == PADDING else rows
+
+    def by_row(self, values: np.ndarray) -> np.ndarray:
+        """For each row of `delivered`, the value of its step."""
+        return np.repeat(values, self.table["length"], 0)[self._all_rows() != PADDING]
 
     def delivered_sizes(self) -> np.ndarray:
-        """For each record of `delivered`, the (height, width) of its step."""
-        sizes = np.stack([self.table["height"], self.table["width"]], 1)
-        return np.repeat(sizes, self.table["length"], 0)
+        return self.by_row(np.stack([self.table["height"], self.table["width"]], 1))
+
+    def places(self) -> int:
+        """The rows that all ranks load, padding included."""
+        return int((-(-self.table["length"] // self.world_size)).sum()) * self.world_size
+
+    def _all_rows(self) -> np.ndarray:
+        starts, lengths = self.table["start"], self.table["length"]
+        if len(self) and (lengths == lengths[0]).all() and not (starts % lengths[0]).any():
+            whole = self.rows[: len(self.rows) // lengths[0] * lengths[0]]
+            return whole.reshape(-1, lengths[0])[starts // lengths[0]].ravel()
+        shifts = starts - (np.cumsum(lengths) - lengths)
+        return self.rows[np.repeat(shifts, lengths) + np.arange(lengths.sum())]
 
     def of_source(self, source: int) -> "Plan":
         return self[self.table["source"] == source]

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.plan.dealing import BucketedRecords, Records
+from datamodules.plan.rows import indices_of
 from datamodules.plan.steps import Plan
 
 
@@ -16,8 +17,7 @@ def fit(image_sizes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.nd
 
 def summarize(plan: Plan, records: Records, image_sizes: np.ndarray | None) -> dict[str, Any]:
     """Figures for the steps of one source. Without image sizes, crop and upscaling are None."""
-    delivered = plan.delivered()
-    dealt_to = np.repeat(plan.table["bucket"], plan.table["length"])
+    delivered, dealt_to = indices_of(plan.delivered()), plan.by_row(plan.table["bucket"])
     sizes = [list(size) for size in records.sizes] if records.sizes else [None]
     columns = {
         "records": records.bucket_ids(records.indices),
@@ -36,6 +36,8 @@ def summarize(plan: Plan, records: Records, image_sizes: np.ndarray | None) -> d
         "steps": len(plan),
         "delivered": len(delivered),
         "missed": len(records) - int(np.count_nonzero(np.bincount(delivered))),
+        "empty_places": plan.places() - len(delivered),
+        "reference_forms": len(records.forms.table) if records.forms else 0,
         "cropped_share": cropped,
         "upscaled_share": upscaled,
         "worst_pooled_crop": worst_pooled_crop(plan, records, image_sizes),
@@ -50,10 +52,9 @@ def worst_pooled_crop(plan: Plan, records: Records, image_sizes: np.ndarray | No
     """The largest share of its area that an image loses in a step that is not of its own size."""
     if not isinstance(records, BucketedRecords) or image_sizes is None or not len(plan):
         return None
-    lengths, ids = plan.table["length"], records.bucket_ids(plan.delivered())
-    is_moved = ids != np.repeat(plan.table["bucket"].astype(ids.dtype), lengths)
-    pooled = plan[np.logical_or.reduceat(is_moved, np.cumsum(lengths) - lengths)]
-    delivered = pooled.delivered()
+    is_moved = records.bucket_ids(plan.delivered()) != plan.by_row(plan.table["bucket"])
+    pooled = plan[np.unique(plan.by_row(np.arange(len(plan), dtype=np.int32))[is_moved])]
+    delivered = indices_of(pooled.delivered())
     own_sizes = np.array(records.sizes)[records.bucket_ids(delivered)]
     is_hit = (own_sizes != pooled.delivered_sizes()).any(1)
     _, lost = scales_and_crops(pooled, records, image_sizes)
@@ -64,7 +65,7 @@ def scales_and_crops(
     plan: Plan, records: BucketedRecords, image_sizes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """`fit` for each image that the plan delivers, if its size is known."""
-    delivered = plan.delivered()
+    delivered = indices_of(plan.delivered())
     known = image_sizes[delivered].all(1)
     delivered, targets = delivered[known], plan.delivered_sizes()[known]
     if not records.fixed_grids:

@@ -18,6 +18,7 @@ from datamodules.io.cache.arrays import mark_arrays_used
 from datamodules.io.remote.files import remembering
 from datamodules.load.batch import Batch
 from datamodules.load.collate import Buffers, converted
+from datamodules.load.references import LISTS, gather_references
 from datamodules.plan.steps import Plan, Step
 from datamodules.runtime import ranks
 from datamodules.runtime.bad_records import BadRecordCounter
@@ -97,6 +98,8 @@ class BatchFetcher:
         self._splits, self._knows_ranks = splits, ranks.is_distributed()
         self.record_count = sum(len(split.records) for split in splits.values())
         self._deliver = deliver
+        images = [image for split in dataset.splits.all() for image in split.source.fields.images]
+        self._lists = [n for n in LISTS if any(own.is_reference and own.gives(n) for own in images)]
 
     def close(self) -> None:
         self.workers.close()
@@ -117,6 +120,7 @@ class BatchFetcher:
         for (batch, problems), step in zip(results, plan, strict=True):
             self.bad_records.add(self._splits[step.source], step.source, problems)
             mark_arrays_used()
+            gather_references(batch, self._lists)
             self.seconds_waited += time.perf_counter() - asked
             yield self._deliver(cast(Batch, batch), step)
             asked = time.perf_counter()

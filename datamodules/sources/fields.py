@@ -40,6 +40,11 @@ SINGLE, WINNER, LOSER = TARGETS = ("", "win", "lose")
 REFERENCE = "ref"
 
 
+def reference_name(number: int) -> str:
+    """Of a record's reference 0, 1, 2: "ref", "ref2", "ref3"."""
+    return f"{REFERENCE}{number + 1}" if number else REFERENCE
+
+
 @dataclass(frozen=True)
 class ImageField:
     """One of the images that each record has, such as a pair's winner."""
@@ -48,6 +53,7 @@ class ImageField:
     arrays: tuple[ArrayField, ...]  # what there is of it: pixels, moments, ...
     is_mask: bool = False  # it has one channel
     is_aligned: bool = False  # with the first image, pixel for pixel, if it has the same shape
+    is_reference: bool = False  # a record may lack it, and it may have a size of its own
 
     @property
     def is_target(self) -> bool:
@@ -95,6 +101,10 @@ class Fields:
     has_prompts: bool = True  # whether the words are there
     has_labels: bool = False
     columns: tuple[ColumnField, ...] = ()
+
+    @cached_property
+    def reference_slots(self) -> list[int]:
+        return [slot for slot, image in enumerate(self.images) if image.is_reference]
 
     @cached_property
     def batch_arrays(self) -> dict[str, ArrayField]:

@@ -7,7 +7,6 @@ from functools import cached_property, reduce
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from datamodules.errors import DataError
 from datamodules.imaging.headers import Picture
@@ -16,13 +15,20 @@ from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath
 from datamodules.io.witnesses import Witnesses, sampled
 from datamodules.sources.account import Account
-from datamodules.sources.fields import DECODED, REFERENCE, SINGLE, Fields, ImageField
+from datamodules.sources.fields import (
+    DECODED,
+    SINGLE,
+    Fields,
+    ImageField,
+    reference_name,
+)
 from datamodules.sources.filters import Condition
 from datamodules.sources.index.containers import Outdated
 from datamodules.sources.index.mapped import FIRST_IMAGE, ImageColumn, IndexedFile
 from datamodules.sources.index.sizes import MISSING, sizes_of
 from datamodules.sources.keys import combined
 from datamodules.sources.table import TableSource, number_values
+from datamodules.sources.tables.cells import as_mask
 
 ImageHashes = Callable[[IndexedFile, ImageColumn], Iterator[np.ndarray]]
 SIDES = ("height", "width")  # in filters, these are the image's own
@@ -33,24 +39,17 @@ class ImageSource(TableSource):
         super().__init__(indexes, found)
         first = max(indexes, key=lambda indexed: indexed.info.most_references)
         for indexed in indexes:
-            if _fields(indexed) != _fields(first):
+            if bool(indexed.info.classes) != bool(first.info.classes):
                 raise DataError(
                     f"{first.name} and {indexed.name} cannot share batches: only one of them has "
-                    "class labels or reference images. Train on them separately."
+                    "class labels. Train on them separately."
                 )
+        for name in set.intersection(*(set(indexed.info.absent_references) for indexed in indexes)):
+            raise DataError(f'{self.name}: no column "{name}". Correct references, or add it.')
         self.fields, self._columns = _fields(first), first.image_columns
         self.classes = sorted({name for indexed in indexes for name in indexed.info.classes})
         self.is_remote = any(indexed.is_remote for indexed in indexes)
         self._witnesses = Witnesses(self._sampled_files())
-        for indexed in indexes if first.info.most_references else ():
-            counts = pc.list_value_length(indexed.column("references")).to_numpy()
-            for row in np.flatnonzero(counts != 1)[:1].tolist():
-                raise DataError(
-                    f"{indexed.name}, {indexed.info.unit} {indexed.table['number'][row]}: each "
-                    f"record "
-                    'needs one reference, or none may. Ignore them with columns={"ref_img_path": '
-                    '""}.'
-                )
 
     @property
     def account(self) -> Account:
@@ -154,6 +153,19 @@ class ImageSource(TableSource):
     def sizes(self) -> np.ndarray:
         return self._measured[0]
 
+    def reference_sizes(self, number: int, are_needed: bool) -> np.ndarray:
+        """Of each record's reference with that number.
+
+        It is 0 if unknown, and -1 if there is none.
+        """
+        column, sizes = self._references[number], np.zeros((len(self), 2), np.int32)
+        for start, indexed in zip(self._starts, self.indexes, strict=False):
+            part = sizes[start : start + len(indexed)]
+            if are_needed and indexed.info.most_references > number:
+                np.maximum(sizes_of(indexed, self._witnesses, column), 0, out=part)
+            part[as_mask(indexed.refs(column).is_null())] = -1
+        return sizes
+
     @cached_property
     def _measured(self) -> tuple[np.ndarray, np.ndarray]:
         """(the sizes, which images are absent from a layout that allows it)."""
@@ -220,6 +232,9 @@ class ImageSource(TableSource):
 def _fields(indexed: IndexedFile) -> Fields:
     info = indexed.info
     images = [ImageField(name, DECODED) for name in info.targets]
-    images += [ImageField(REFERENCE, DECODED, is_aligned=len(images) == 1)] * info.most_references
+    names = list(map(reference_name, range(info.most_references)))
+    for name in set(names) & info.extra_images.keys():
+        raise DataError(f'"{name}" is the name of a reference. Give that extra image another.')
+    images += [ImageField(name, DECODED, False, len(images) == 1, True) for name in names]
     images += [ImageField(name, DECODED, mask, True) for name, mask in info.extra_images.items()]
     return Fields(tuple(images), has_labels=bool(info.classes))

@@ -3,7 +3,7 @@
 import math
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -121,3 +121,12 @@ def parse_prompt_columns(given: Mapping[str, float] | None) -> tuple[tuple[str, 
     require(is_sound and any(weights), "prompt_columns", given, wanted)
     used = [(str(column), float(weight)) for column, weight in given.items() if weight]
     return tuple(sorted(used, key=lambda each: -each[1]))
+
+
+def parse_references(given: str | Sequence[str] | None) -> tuple[ExtraImage, ...]:
+    """Text with a placeholder in it is a pattern, and any other a column."""
+    names = [given] if isinstance(given, str) else [] if given is None else given
+    is_sound = isinstance(names, Sequence) and all(isinstance(own, str) and own for own in names)
+    require(is_sound, "references", given, "a column or a pattern, or a list of those")
+    specs = ({"pattern" if "{" in name else "column": name} for name in names)
+    return tuple(parse_extra_images({REFERENCE: spec})[0] for spec in specs)

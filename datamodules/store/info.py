@@ -28,6 +28,7 @@ RECORDS = pa.schema(
         "bucket": pa.uint16(),
         "group": pa.int32(),
         **dict.fromkeys(("key", "group_key"), pa.uint64()),  # from version 3 on
+        "form": pa.list_(pa.int16()),  # from version 3 on
         **dict.fromkeys(("shards", "rows", "prompts"), pa.list_(pa.int32())),
         "files": pa.list_(pa.large_string()),
     }
@@ -59,6 +60,11 @@ class StoreInfo:
     arrays: list[str] = field(default_factory=list)  # what encoders gave, beyond version 1's
     latent_form: dict[str, Any] = field(default_factory=dict)  # any more of LatentScaling
     version: int = VERSION
+    # From version 3 on:
+    references: int | None = None  # how many of `roles` are references
+    reference_buckets: list[list[list[int]]] | None = None  # if they are not the targets'
+    # Then a record's prompts are its captions and its own empty one, and again for a flipped copy.
+    text_sees_references: bool = False
 
     @property
     def latent_scaling(self) -> LatentScaling:

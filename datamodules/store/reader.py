@@ -4,7 +4,8 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
 from threading import Lock
 from typing import Any
@@ -15,10 +16,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from datamodules.errors import DataError
-from datamodules.io.cache.arrays import MANY_RECORDS, KeptTable, kept
+from datamodules.io.cache.arrays import MANY_RECORDS, KeptTable, kept, shared
 from datamodules.io.failures import MissingFile
 from datamodules.io.storage import DataPath, list_folders_of
 from datamodules.plan.buckets import Buckets
+from datamodules.plan.forms import LIKE_TARGET, Forms
 from datamodules.sources.account import Account
 from datamodules.sources.fields import (
     GEOMETRY,
@@ -30,6 +32,7 @@ from datamodules.sources.fields import (
     Fields,
     ImageField,
     Text,
+    reference_name,
 )
 from datamodules.sources.source import Source
 from datamodules.sources.tables.records import CELLS, WEIGHTS
@@ -73,8 +76,7 @@ class Store:
 
     @cached_property
     def buckets(self) -> Buckets | None:
-        sets = self.info.preprocessing["buckets"]
-        return Buckets(tuple(tuple(map(tuple, sizes)) for sizes in sets)) if sets else None
+        return _buckets_of(self.info.preprocessing["buckets"])
 
     def item(self, shard: int, row: int) -> dict[str, np.ndarray]:
         """Views of one image's arrays, or one text's."""
@@ -178,7 +180,32 @@ class StoredSplit(Source):
         return Account()
 
     def caption_counts(self, indices: np.ndarray) -> np.ndarray:
-        return self.prompt_starts[indices + 1] - self.prompt_starts[indices]
+        counts = self.prompt_starts[indices + 1] - self.prompt_starts[indices]
+        return (
+            counts // self.places.shape[2] - 1 if self.store.info.text_sees_references else counts
+        )
+
+    def prompts_of(
+        self, indices: np.ndarray, numbers: np.ndarray, flips: Sequence[bool]
+    ) -> np.ndarray:
+        """The rows of the store's prompts that hold these captions."""
+        if self.store.info.text_sees_references and any(flips):
+            numbers = numbers + np.array(flips) * (self.caption_counts(indices) + 1)
+        return self.prompt_ids[self.prompt_starts[indices] + numbers]
+
+    @cached_property
+    def forms(self) -> Forms | None:
+        info, count = self.store.info, len(self.fields.reference_slots)
+        if not count or self.store.buckets is None:
+            return None
+        by_record = np.full((len(self.records), count), LIKE_TARGET, np.int16)
+        if info.references:
+            by_record = pc.list_flatten(self.store.table(self._file, ["form"])["form"]).to_numpy()
+        forms = Forms.of(
+            _buckets_of(info.reference_buckets) or self.store.buckets,
+            by_record.reshape(-1, info.references or 1)[:, :count],
+        )
+        return replace(forms, form_of=shared(self._spread(forms.form_of)))
 
     def label(self, index: int) -> int:
         return int(self.labels[index])
@@ -227,8 +254,13 @@ class StoredSplit(Source):
     @property
     def can_be_cropped(self) -> bool:
         """Not if an image has an array that is no grid, such as an encoder's tokens."""
-        arrays = (array for image in self.fields.images for array in image.arrays)
-        return all(array.is_grid or array in GEOMETRY for array in arrays)
+        info, arrays = (
+            self.store.info,
+            (array for image in self.fields.images for array in image.arrays),
+        )
+        return not (info.text_sees_references or info.reference_buckets) and all(
+            array.is_grid or array in GEOMETRY for array in arrays
+        )
 
     @cached_property
     def crop_step(self) -> int:
@@ -240,7 +272,7 @@ class StoredSplit(Source):
             width // self.store.item(*self.places[first, slot, 0])[array.name].shape[-1]
             for slot, image in enumerate(self.fields.images)
             for array in image.arrays
-            if array.is_grid
+            if array.is_grid and not image.is_reference
         )
         return math.lcm(*strides)
 
@@ -253,13 +285,22 @@ class StoredSplit(Source):
         return dict(zip(self.records.tolist(), hashes, strict=True))
 
     def _declared_fields(self) -> Fields:
-        """All records have what the first one has."""
-        first, images = self.records[0], []
+        """All records have what the first one has, but for references."""
+        first, images, count = self.records[0], [], self.store.info.references
+        references = list(map(reference_name, range(1 if count is None else count)))
         for slot, suffix in enumerate(self.store.info.roles):
-            stored = self.store.item(*self.places[first, slot, 0])
+            is_reference = suffix[1:] in references
+            having = (
+                self.records[self.places[self.records, slot, 0, 0] >= 0]
+                if is_reference
+                else [first]
+            )
+            stored = self.store.item(*self.places[having[0], slot, 0]) if len(having) else {}
             arrays = tuple(self._declared(name, stored[name]) for name in _in_order(stored))
             is_mask = PIXELS.name in stored and len(stored[PIXELS.name]) == 1
-            images.append(ImageField(suffix.removeprefix("_"), arrays, is_mask))
+            images.append(
+                ImageField(suffix.removeprefix("_"), arrays, is_mask, is_reference=is_reference)
+            )
         text = self.store.text(self.prompt_ids[0])
         return Fields(
             tuple(images),
@@ -275,7 +316,8 @@ class StoredSplit(Source):
             is_float = known[0].dtype == "float32"
             return known[0]._replace(dtype=self._batch_type(array)) if is_float else known[0]
         stride = self.store.info.encoders.get("image_encoder", {}).get("downsample", 1)
-        sizes = self.store.buckets.sizes if self.store.buckets else []
+        sets = (self.store.buckets, _buckets_of(self.store.info.reference_buckets))
+        sizes = [size for buckets in sets if buckets for size in buckets.sizes]
         is_grid = array.ndim > 1 and tuple(side * stride for side in array.shape[-2:]) in sizes
         return ArrayField(name, self._batch_type(array), is_grid)
 
@@ -333,6 +375,10 @@ class StoredSplit(Source):
         spread = np.zeros((len(self), *values.shape[1:]), values.dtype)
         spread[self.records] = values
         return spread
+
+
+def _buckets_of(sets: Any) -> Buckets | None:
+    return Buckets(tuple(tuple(map(tuple, sizes)) for sizes in sets)) if sets else None
 
 
 def _stacked(table: pa.Table, *columns: str) -> np.ndarray:

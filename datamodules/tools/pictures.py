@@ -42,7 +42,7 @@ def contact_sheet(cells: Sequence[Cell], title: str = "") -> Image.Image:
     for number, (strip, lines) in enumerate(zip(strips, texts, strict=True)):
         x, y = _GAP + number % columns * (width + _GAP), top + number // columns * (height + _GAP)
         for slot, image in enumerate(strip):
-            sheet.paste(image, (x + slot * (strip[0].width + 2), y))
+            sheet.paste(image, (x + sum(earlier.width + 2 for earlier in strip[:slot]), y))
         _write(draw, x, y + picture_height + 4, lines)
     return sheet
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -17,9 +18,8 @@ from datamodules.errors import DataError
 from datamodules.imaging.decode import Decoded, decode
 from datamodules.imaging.geometry import covering_size, resize
 from datamodules.load.batch import image_suffixes, is_mask
-from datamodules.load.context import BatchContext
 from datamodules.load.readers.images import ImageReader
-from datamodules.plan.position import Position, differences, find_state, read_state
+from datamodules.plan.position import find_state, read_state
 from datamodules.plan.steps import Step
 from datamodules.sources.fields import LOSER, REFERENCE, WINNER
 from datamodules.tools.pictures import Cell, contact_sheet, false_colour, token_colours
@@ -43,12 +43,12 @@ def steps_before(dataset: Dataset, checkpoint: Path, count: int) -> tuple[Datase
     state = find_state(content := read_checkpoint(checkpoint))
     if state is None:
         raise DataError(f"{checkpoint} has no position in the data. Use --step instead.")
-    end, batching, fingerprint = read_state(state)
+    end, batching, _ = read_state(state)
     dataset = dataset.resumed(state, content.get("datamodule_hyper_parameters") or {})
-    if found := differences(fingerprint, dataset.fingerprint, "then", "now"):
+    if found := dataset.changes_since(state):
         raise DataError(f"{checkpoint} was made with other data:\n{found}\nPass that run's config.")
     stream = replace(dataset.stream(1), batching=batching)
-    plan = stream.rest(Position(end.epoch, 0, end.history))
+    plan = stream.rest(replace(end, step=0))
     first = stream.steps_per_epoch - len(plan)
     numbers = range(max(first, end.step - count), end.step)
     if not numbers:
@@ -73,11 +73,7 @@ class Painter:
         for name, step in steps:
             split = dataset.splits.train[step.source]
             batch, _ = split.load(step, rank, training=True)
-            views = (
-                BatchContext(step.size, step.epoch, True, split.augmentation)
-                .choices(step.rows_of(rank)[0])
-                .views
-            )
+            views = split.context(step, rank, training=True).choices(step.rows_of(rank)[0]).views
             cells = [self._cell(batch, row, split, view.flip) for row, view in enumerate(views)]
             bucket = f", bucket {step.size[0]}x{step.size[1]}" if step.size else ""
             title = (
@@ -97,12 +93,16 @@ class Painter:
         for slot, suffix in enumerate(dict.fromkeys(declared + image_suffixes(batch))):
             keys = {name: name + suffix for name in ("images", "latents", "image_tokens")}
             own = {name: batch[key][row : row + 1] for name, key in keys.items() if key in batch}
+            if not own and slot in split.source.fields.reference_slots:
+                continue
             shown, remark = self._pictures(own, split)
             pictures += [picture[0] for picture in shown]
             if (whole := _with_what_was_cropped(batch, row, split, slot, flip)) is not None:
                 lost = 1 - own["images"][0, 0].numel() / whole[0].numel()
                 pictures[-len(shown)], remark = whole, f"{remark}, {lost:.0%} cropped away"
-            name = _NAMES.get(suffix[1:], suffix[1:] or f"#{index}")
+            name = _NAMES.get(
+                suffix[1:], re.sub(r"^ref(\d+)$", r"reference \1", suffix[1:]) or f"#{index}"
+            )
             where = (
                 _short(split.source.describe(index, slot)) if slot < len(declared) else "(added)"
             )

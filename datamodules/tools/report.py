@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from datamodules.imaging.geometry import View
 from datamodules.io.files.text import head
 from datamodules.io.storage import DataPath
 from datamodules.load.readers.images import ImageReader
+from datamodules.plan.rows import indices_of
 from datamodules.plan.summary import fit
 from datamodules.sources.fields import PIXELS
 from datamodules.tools.charts import bucket_bars, length_bars, size_plot
@@ -39,6 +40,7 @@ class Card(NamedTuple):
     picture: str = ""  # a data URL
     tag: str = ""
     is_record: bool = True
+    references: Sequence[str] = ()  # data URLs
 
 
 class _Crop(NamedTuple):
@@ -151,7 +153,7 @@ def _step_sizes(dataset: Dataset, split: Split) -> np.ndarray:
     for number in (n for n, trained in dataset.splits.train.items() if trained is split):
         with suppress(DataError):  # too little data for a step
             plan = dataset.plan(0, 1).of_source(number)
-            sizes[plan.delivered()] = plan.delivered_sizes()
+            sizes[indices_of(plan.delivered())] = plan.delivered_sizes()
     return sizes
 
 
@@ -169,13 +171,20 @@ def _card(
     text: str,
     crop: tuple[int, int] | None = None,
 ) -> Card:
-    own, caption, picture = survey.splits[name], "", ""
+    own, caption, picture, references = survey.splits[name], "", "", []
     with suppress(BadRecord):
         caption = own.split.reader.all_texts(record)[0].prompt or ""
         if (pixels := _pixels(own.split, record, slot)) is not None:
             picture = _thumbnail(pixels, crop)
+        slots = own.split.context(own.split.alone(record), 0, training=False).sizes
+        shown = (n for n in own.split.source.fields.reference_slots if n in slots and n != slot)
+        references = [
+            _thumbnail(x, None) for n in shown if (x := _pixels(own.split, record, n)) is not None
+        ]
     where = own.file(record, slot) or own.split.source.describe(record, slot)
-    return Card("/".join(where.split("/")[-2:]), text, caption, picture, name)
+    return Card(
+        "/".join(where.split("/")[-2:]), text, caption, picture, name, references=references
+    )
 
 
 def _pixels(split: Split, record: int, slot: int) -> np.ndarray | None:
@@ -185,7 +194,8 @@ def _pixels(split: Split, record: int, slot: int) -> np.ndarray | None:
         return decode(reader.source.picture(record, slot), reader.source.limits, reader.decoding)
     if not images or not images[slot].has(PIXELS):
         return None
-    arrays = reader.image(record, slot, split.alone(record).size, View())
+    context = split.context(split.alone(record), 0, training=False)
+    arrays = reader.image(record, slot, context.sizes[slot], View(), context.size)
     return arrays[PIXELS.name].transpose(1, 2, 0)
 
 

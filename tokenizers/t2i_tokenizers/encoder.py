@@ -22,7 +22,7 @@ class Encoder(Protocol):
     which work on the torch modules among its attributes.
     """
 
-    takes: tuple[str, ...]  # ("images",) or ("prompts",)
+    takes: tuple[str, ...]  # ("images",), ("prompts",) or ("prompts", "references")
     gives: tuple[str, ...]
 
     def encode(self, batch: Inputs) -> dict[str, torch.Tensor]:
@@ -30,6 +30,7 @@ class Encoder(Protocol):
 
         "images" is float32 in [-1, 1], on the device. "prompts" is a list, and comes with
         "text_dropped", which says where it holds "" in place of a dropped caption.
+        "references" is a list of such images, which may be empty.
         """
 
     @property
@@ -46,6 +47,10 @@ class Encoder(Protocol):
     def signature(self) -> object:
         """Plain values that change whenever its outputs would. Stores hold a hash of the repr()."""
         return type(self).__qualname__, _state_of(self)
+
+    def check_references(self, fewest: int, most: int) -> None:
+        """Raises DataError if it is not meant for records with so many references."""
+        return
 
     def to(self, device: torch.device) -> object:
         for module in _modules(self):
@@ -72,8 +77,10 @@ def parts_of(encoder: Any) -> list[Encoder]:
         takes = set(getattr(part, "takes", ()))
         if not getattr(part, "gives", ()) or not takes or ("images" in takes and len(takes) > 1):
             raise DataError(
-                f'{type(part).__name__} must set `gives`, and `takes` to ("images",) or '
-                '("prompts",). For both, write two encoders, and list them in `parts`.'
+                f'{type(part).__name__} must set `gives`, and `takes` to ("images",), ("prompts",) '
+                f"or "
+                '("prompts", "references"). For images and prompts, write two encoders, and list '
+                "them in `parts`."
             )
     return list(encoder.parts)
 

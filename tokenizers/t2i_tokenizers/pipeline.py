@@ -8,7 +8,7 @@ import torch
 
 from t2i_tokenizers.encoder import Encoder, Inputs, run_encoder
 from t2i_tokenizers.errors import DataError, require, why_not_loaded
-from t2i_tokenizers.families import FAMILIES, known_class
+from t2i_tokenizers.families import FAMILIES, check_references, known_class
 from t2i_tokenizers.latents import LatentScaling
 from t2i_tokenizers.pipeline_text import PipelineText
 from t2i_tokenizers.pixels import normalize
@@ -84,13 +84,18 @@ class PipelineEncoder(Encoder):
         return self
 
     def encode(self, batch: Inputs, generator: torch.Generator | None = None) -> dict[str, Any]:
-        """Of "images" (uint8, or in [-1, 1]), of "prompts", or of both.
+        """Of "images" and the list "references" (uint8, or in [-1, 1]), and of "prompts".
 
         Where latents are a sample, `generator` draws it. In a run, the record and the epoch do.
         """
-        if "images" in batch and batch["images"].dtype == torch.uint8:
-            batch = {**batch, "images": normalize(batch["images"])}
-        outputs: dict[str, torch.Tensor] = {}
+        batch, outputs = dict(batch), dict[str, Any]()
+        if "images" in batch:
+            batch["images"] = _as_floats(batch["images"])
+        if "references" in batch:
+            batch["references"] = references = list(map(_as_floats, batch["references"]))
+            self.check_references(len(references), len(references))
+            if "latents" in self.gives:
+                outputs["reference_latents"] = list(map(self._mean_latents, references))
         for part in self._parts:
             outputs |= run_encoder(part, batch) if part.takes[0] in batch else {}
         if (moments := outputs.get("latent_moments")) is not None:
@@ -98,6 +103,15 @@ class PipelineEncoder(Encoder):
             noise = torch.randn(moments.chunk(2, 1)[0].shape, generator=generator, device=device)
             outputs["latents"] = self.latent_scaling.sample(moments, noise.to(moments))
         return outputs
+
+    def check_references(self, fewest: int, most: int) -> None:
+        check_references(self._class_name, fewest, most)
+
+    def _mean_latents(self, images: torch.Tensor) -> torch.Tensor:
+        outputs = run_encoder(self._vae, {"images": images})
+        if "latents" in outputs:
+            return outputs["latents"]
+        return self.latent_scaling.sample(outputs["latent_moments"], 0.0)
 
     def decode(self, latents: torch.Tensor) -> torch.Tensor:
         """`latents` to float (B,3,H,W) in [0, 1]."""
@@ -113,6 +127,10 @@ class PipelineEncoder(Encoder):
         encoder = VAEEncoder(vae, self._precision, **options)  # type: ignore[arg-type]
         encoder.family = self._class_name
         return encoder
+
+
+def _as_floats(images: torch.Tensor) -> torch.Tensor:
+    return normalize(images) if images.dtype == torch.uint8 else images
 
 
 def _index_of(name: str) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+import sys
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from importlib.util import find_spec
@@ -10,15 +12,17 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 
 from t2i_tokenizers.encoder import Encoder, Inputs, computing_in, weights_digest
 from t2i_tokenizers.errors import DataError, gist, require
-from t2i_tokenizers.families import EMBEDS, FAMILIES, MASK
+from t2i_tokenizers.families import EMBEDS, FAMILIES, MASK, check_references
 from t2i_tokenizers.lazy import import_diffusers
+from t2i_tokenizers.pixels import to_bytes
 from t2i_tokenizers.pretrained import fetch_json, load_pretrained
 
-_TEXT_PART = re.compile(r"(text_encoder|tokenizer)(_\d)?")
+_TEXT_PART = re.compile(r"(text_encoder|tokenizer)(_\d)?|(text_)?processor")
 # These are as in sampling, where `__call__` has other defaults than `encode_prompt`.
 _AS_IN_SAMPLING = (
     *("max_sequence_length", "clean_caption"),
@@ -45,6 +49,7 @@ class PipelineText(Encoder):
         if self._class is None:
             raise DataError(f"{name} needs a diffusers that has {class_name}. Upgrade it.")
         self._traits, self._device = FAMILIES[class_name], torch.device("cpu")
+        self.takes = ("prompts", "references") if self._traits.shown_at else ("prompts",)
         masks = [MASK] * self._traits.is_padded_to_longest
         self.gives = tuple(dict.fromkeys(filter(None, [*self._traits.returns, *masks])))
         self._max_length, self._arguments = max_length, self._sampling_arguments(max_length)
@@ -70,7 +75,8 @@ class PipelineText(Encoder):
         )
 
     def describe(self) -> dict[str, Any]:
-        length = None if self._traits.is_padded_to_longest else self._encoded([""])[EMBEDS].shape[1]
+        varies = self._traits.is_padded_to_longest or self._traits.shown_at
+        length = None if varies else self._encoded([""])[EMBEDS].shape[1]
         own = {"kind": "text_encoder", "name": self.name, "arguments": self._arguments}
         return {
             "digest": super().describe()["digest"],
@@ -79,6 +85,9 @@ class PipelineText(Encoder):
             **own,
         }
 
+    def check_references(self, fewest: int, most: int) -> None:
+        check_references(self.family, fewest, most)
+
     def to(self, device: torch.device) -> None:
         self._device = device
         vars(self).pop("_null", None)
@@ -86,6 +95,8 @@ class PipelineText(Encoder):
             model.to(device)
 
     def encode(self, batch: Inputs) -> dict[str, torch.Tensor]:
+        if self._traits.shown_at:
+            return self._encoded_with_references(batch["prompts"], batch.get("references", []))
         outputs = self._encoded(batch["prompts"])
         if self._traits.returns_null and "text_dropped" in batch and "" in batch["prompts"]:
             for key, value in outputs.items():
@@ -99,9 +110,50 @@ class PipelineText(Encoder):
     def _null(self) -> dict[str, torch.Tensor]:
         return self._encoded([""], guided=True)
 
-    def _encoded(self, prompts: Sequence[str], guided: bool = False) -> dict[str, torch.Tensor]:
+    def _encoded_with_references(
+        self, prompts: Sequence[str], references: Sequence[torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        """One record at a time, as these pipelines must. A dropped prompt sees the images too."""
+        assert self._traits.shown_at is not None
+        self.check_references(len(references), len(references))
+        pixels, rows = [to_bytes(own).permute(0, 2, 3, 1).cpu().numpy() for own in references], []
+        for row, prompt in enumerate(prompts):
+            images = [
+                self.pipeline.image_processor.resize(
+                    Image.fromarray(own[row]), *self._traits.shown_at(*own.shape[1:3])
+                )
+                for own in pixels
+            ]
+            image = images[0] if len(self._traits.references) == 1 else images or None
+            rows.append(self._encoded([self._within_length(prompt)], image=image))
+        return {key: pad_sequence([row[key][0] for row in rows], True) for key in rows[0]}
+
+    def _within_length(self, prompt: str) -> str:
+        """LongCat's edit pipeline raises where it means to cut a prompt."""
+        split = getattr(sys.modules[self._class.__module__], "split_quotation", None)
+
+        def length(characters: int) -> int:
+            assert split is not None
+            parts = (
+                own
+                for text, is_quoted in split(prompt[:characters])
+                for own in (text if is_quoted else [text])
+            )
+            return sum(
+                len(self.pipeline.tokenizer(own, add_special_tokens=False).input_ids)
+                for own in parts
+            )
+
+        if split is None or length(len(prompt)) <= (most := self.pipeline.tokenizer_max_length):
+            return prompt
+        return prompt[: bisect_right(range(len(prompt)), most, key=length) - 1]
+
+    def _encoded(
+        self, prompts: Sequence[str], guided: bool = False, image: Any = None
+    ) -> dict[str, torch.Tensor]:
         model = _models(self.pipeline)[0]
-        given = {"device": model.device, "do_classifier_free_guidance": guided}
+        given = {"image": image} if self._traits.shown_at else {}
+        given |= {"device": model.device, "do_classifier_free_guidance": guided}
         given |= {"num_images_per_prompt": 1, "prompt_2": None, "prompt_3": None}
         accepted = signature(self._class.encode_prompt).parameters
         arguments = {name: value for name, value in given.items() if name in accepted}

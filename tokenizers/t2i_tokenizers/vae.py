@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from t2i_tokenizers.encoder import Encoder, Inputs, computing_in, weights_digest
 from t2i_tokenizers.errors import DataError
+from t2i_tokenizers.families import check_references
 from t2i_tokenizers.latents import LatentScaling
 from t2i_tokenizers.lazy import import_diffusers
 from t2i_tokenizers.pretrained import find_config, load_pretrained
@@ -28,7 +29,8 @@ def _by_config(vae: Any) -> LatentScaling:
 
 
 def _by_batch_norm(vae: Any) -> LatentScaling:
-    scale = (vae.bn.running_var.double() + vae.config.batch_norm_eps).rsqrt()
+    # On the CPU, since a device's square root may differ in its last bit, and keys hold this.
+    scale = (vae.bn.running_var.cpu().double() + vae.config.batch_norm_eps).rsqrt()
     return LatentScaling(tuple(scale.tolist()), tuple(vae.bn.running_mean.tolist()), fold=2)
 
 
@@ -110,6 +112,10 @@ class VAEEncoder(Encoder):
         }
         family = {"family": self.family} if self.family else {}
         return {"kind": "vae", "name": self.name, "digest": self.signature[0], **sizes, **family}
+
+    def check_references(self, fewest: int, most: int) -> None:
+        if self.family:
+            check_references(self.family, fewest, most)
 
     def to(self, device: torch.device) -> None:
         self._device = device

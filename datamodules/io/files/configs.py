@@ -14,7 +14,7 @@ from datamodules.io.urls import is_url
 
 def find_config(name: str, *, may_be_data: bool = True) -> Path | None:
     """The file of that name, or else the bundled one: `dpo`, `dpo.yaml` or `configs/dpo.yaml`."""
-    package = Path(__file__).parents[1]
+    package = Path(__file__).parents[2]
     bundled = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     is_yaml = name.lower().endswith((".yaml", ".yml"))
     if is_url(name) and name.partition("?")[0].lower().endswith((".yaml", ".yml")):

@@ -19,12 +19,14 @@ Arrays = dict[str, list[np.ndarray]]  # by name, with one for each record that w
 class ImageRequest(NamedTuple):
     indices: np.ndarray
     views: Sequence[View]  # one for each record
+    frame: Size | None  # the targets' size
     sizes: Mapping[int, Size | None]  # by the slot of each image that is wanted
 
 
 class TextRequest(NamedTuple):
     indices: np.ndarray
     numbers: np.ndarray  # of one caption for each
+    flips: Sequence[bool] = ()  # if any; a stored text may have seen the record's references
 
 
 class Texts(NamedTuple):
@@ -70,8 +72,15 @@ class Reader(ABC):
         self.images(images)
         self.texts(texts)
 
-    def image(self, index: int, slot: int, size: Size | None, view: View) -> dict[str, np.ndarray]:
-        arrays = self.images(ImageRequest(np.array([index]), [view], {slot: size}))[slot]
+    def dropped_text(self, index: int, flip: bool) -> Text | None:
+        """What takes the place of this record's caption."""
+        return self.empty_text()
+
+    def image(
+        self, index: int, slot: int, size: Size | None, view: View, frame: Size | None = None
+    ) -> dict[str, np.ndarray]:
+        request = ImageRequest(np.array([index]), [view], frame or size, {slot: size})
+        arrays = self.images(request)[slot]
         return {name: values[0] for name, values in arrays.items()}
 
     def all_texts(self, index: int) -> list[Text]:
@@ -79,8 +88,10 @@ class Reader(ABC):
         prompts, arrays = self.texts(TextRequest(np.full(count, index), np.arange(count)))
         return [Text(own, {n: arrays[n][at] for n in arrays}) for at, own in enumerate(prompts)]
 
-    def image_origin(self, index: int, slot: int, size: Size | None) -> ImageOrigin:
-        arrays = self.image(index, slot, size, View())
+    def image_origin(
+        self, index: int, slot: int, size: Size | None, frame: Size | None = None
+    ) -> ImageOrigin:
+        arrays = self.image(index, slot, size, View(), frame)
         return ImageOrigin({name: [array] for name, array in arrays.items()})
 
     def family_of(self, encoder: str) -> str | None:

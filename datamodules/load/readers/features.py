@@ -35,7 +35,9 @@ class FeatureReader(Reader):
     def images(self, request: ImageRequest) -> dict[int, Arrays]:
         arrays = {MOMENTS.name: list(map(self._moments, request.indices.tolist()))}
         if pictures := self._pictures:
-            arrays |= pictures.images(request._replace(sizes={0: self._picture_size}))[0]
+            arrays |= pictures.images(
+                request._replace(frame=self._picture_size, sizes={0: self._picture_size})
+            )[0]
         return {0: arrays}
 
     def texts(self, request: TextRequest) -> Texts:
@@ -49,7 +51,9 @@ class FeatureReader(Reader):
         if pictures := self._pictures:
             pictures.fetch(images, texts)
 
-    def image_origin(self, index: int, slot: int, size: Size | None) -> ImageOrigin:
+    def image_origin(
+        self, index: int, slot: int, size: Size | None, frame: Size | None = None
+    ) -> ImageOrigin:
         pictures = self._pictures
         pixels = pictures.image_origin(index, slot, self._picture_size).inputs if pictures else {}
         return ImageOrigin({**pixels, MOMENTS.name: [self._moments(index)]})

@@ -1,6 +1,6 @@
 """Records whose images are decoded: with text, or in pairs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,7 +20,7 @@ from datamodules.imaging.headers import Picture, open_image, size_if_readable
 from datamodules.load.readers.base import Arrays, ImageOrigin, ImageRequest, TextRequest, by_name
 from datamodules.load.readers.prompts import PromptReader
 from datamodules.plan.buckets import Size
-from datamodules.sources.fields import PIXELS, REFERENCE
+from datamodules.sources.fields import PIXELS
 from datamodules.sources.images import ImageSource
 
 
@@ -32,7 +32,7 @@ class ImageReader(PromptReader):
 
     def images(self, request: ImageRequest) -> dict[int, Arrays]:
         wanted = zip(request.indices.tolist(), request.views, strict=True)
-        records = [self._images_of(index, view, request.sizes) for index, view in wanted]
+        records = [self._images_of(index, view, request) for index, view in wanted]
         return {slot: by_name(record[slot] for record in records) for slot in request.sizes}
 
     def fetch(self, images: ImageRequest, texts: TextRequest) -> None:
@@ -50,39 +50,54 @@ class ImageReader(PromptReader):
             return Decoded.whole(decode_mask(picture, self.source.limits))
         return decode_for(picture, self.source.limits, self.decoding, needed)
 
-    def image_origin(self, index: int, slot: int, size: Size | None) -> ImageOrigin:
+    def image_origin(
+        self, index: int, slot: int, size: Size | None, frame: Size | None = None
+    ) -> ImageOrigin:
         picture, field = self._picture(index, slot), self.source.fields.images[slot]
         upright = size_if_readable(picture, self.source.limits)
         inputs: list[object] = [picture, upright, size, tuple(self.decoding.background)]
         if not isinstance(picture, bytes):  # it has no file, so it is known by its pixels
-            inputs[0] = self.image(index, slot, size, View())[PIXELS.name].transpose(1, 2, 0)
+            inputs[0] = self.image(index, slot, size, View(), frame)[PIXELS.name].transpose(1, 2, 0)
         elif not field.is_mask:
             inputs += self._conversions(picture)
         if field.is_aligned:
             inputs += [target := self._target_size(index), field.is_mask]
-            if all((*upright, *target)) and not have_one_shape(upright, target):
+            if (
+                not field.is_reference
+                and all((*upright, *target))
+                and not have_one_shape(upright, target)
+            ):
                 self.image(index, slot, size, View())  # which raises if it may not be stretched
                 inputs.append("stretched")
+        if frame and frame != size and have_one_shape(upright, self._target_size(index)):
+            inputs.append(frame)
         return ImageOrigin({PIXELS.name: inputs}, upright)
 
     def _images_of(
-        self, index: int, view: View, sizes: Mapping[int, Size | None]
+        self, index: int, view: View, request: ImageRequest
     ) -> dict[int, dict[str, np.ndarray]]:
-        found, target_size = {}, None
-        for slot, size in sizes.items():
-            assert size is not None
-            target = None
-            if self.source.fields.images[slot].is_aligned:
-                target = target_size or self._target_size(index)
-            needed = partial(self._resized, slot, size, target)
-            picture = self._picture(index, slot)
+        found, target = {}, None
+        for slot, size in request.sizes.items():
+            assert size is not None and request.frame is not None
+            field, picture, cut = self.source.fields.images[slot], self._picture(index, slot), size
+            if field.is_aligned or size != request.frame:
+                target = target or self._target_size(index)
+            if target and size != request.frame:
+                # A reference of its target's shape shows the target's crop, at any size.
+                is_like_target = have_one_shape(
+                    size_if_readable(picture, self.source.limits), target
+                )
+                cut = request.frame if is_like_target else size
+            needed = partial(self._resized, slot, cut, target if field.is_aligned else None)
             try:
                 image = self.decoded(slot, picture, needed)
-                resized = needed(image.size)
+                found[slot] = fitted(image, cut, view, needed(image.size))
             except BadRecord as error:
                 raise error.at(self.source.describe(index, slot), slot) from error
-            target_size = image.size if slot == 0 else target_size
-            found[slot] = fitted(image, size, view, resized)
+            if cut != size:
+                crop = np.ascontiguousarray(found[slot][PIXELS.name].transpose(1, 2, 0))
+                found[slot][PIXELS.name] = cover(crop, size, View())[0].transpose(2, 0, 1)
+            target = image.size if slot == 0 else target
         return found
 
     def _resized(self, slot: int, size: Size, target: Size | None, upright: Size) -> Size:
@@ -90,7 +105,7 @@ class ImageReader(PromptReader):
         if target is None or not all(target) or have_one_shape(upright, target):
             return covering_size(target if target and all(target) else upright, size)
         name = self.source.fields.images[slot].name
-        if self.decoding.is_as_released or name == REFERENCE:
+        if self.decoding.is_as_released or self.source.fields.images[slot].is_reference:
             return covering_size(upright, size)
         if name in self.stretched or are_nearly_alike(upright, target):
             return covering_size(target, size)

@@ -6,6 +6,7 @@ import numpy as np
 
 from datamodules.load.readers.base import Arrays, ImageRequest, Reader, TextRequest, Texts
 from datamodules.plan.buckets import Size
+from datamodules.plan.forms import LIKE_TARGET
 from datamodules.sources.fields import ImageField, Text
 from datamodules.store.reader import StoredSplit
 from t2i_tokenizers.prompts import PromptTokenizer
@@ -30,6 +31,10 @@ class StoreReader(Reader):
         for slot, size in request.sizes.items():
             found[slot] = source.store.items(places[:, slot])
             for row in (row for row, own in enumerate(stored) if size and own != size):
+                if source.fields.images[slot].is_reference and not self._is_like_target(
+                    request.indices[row], slot
+                ):
+                    continue
                 _crop(
                     found[slot],
                     row,
@@ -41,9 +46,19 @@ class StoreReader(Reader):
         return found
 
     def texts(self, request: TextRequest) -> Texts:
-        source = self.source
-        prompts = source.prompt_ids[source.prompt_starts[request.indices] + request.numbers]
-        return Texts(*source.store.texts(prompts))
+        return Texts(*self.source.store.texts(self.source.prompts_of(*request)))
+
+    def dropped_text(self, index: int, flip: bool) -> Text | None:
+        source, indices = self.source, np.array([index])
+        if not source.store.info.text_sees_references:
+            return self.empty_text()
+        return source.store.text(
+            source.prompts_of(indices, source.caption_counts(indices), [flip])[0]
+        )
+
+    def _is_like_target(self, index: int, slot: int) -> bool:
+        forms, number = self.source.forms, self.source.fields.reference_slots.index(slot)
+        return forms is not None and forms.table[forms.form_of[index], number] == LIKE_TARGET
 
     def empty_text(self) -> Text | None:
         store = self.source.store

@@ -95,7 +95,9 @@ def offer(role: str, companions: Collection[str], targets: Sequence[str]) -> str
         return "No one pattern leads each record to its own. To load them, list them in a manifest."
     name, kind = ("mask", ', "kind": "mask"') if role in _MASKS else (role, "")
     options = (f'extra_images={{"{name}": {{"pattern": "{own}"{kind}}}}}' for own in offers)
-    return f"To load them, pass {', or '.join(options)}."
+    as_references = ", or ".join(f'references="{pattern}"' for pattern in offers)
+    otherwise = f" If an edit starts from them, pass {as_references}." * (role not in _MASKS)
+    return f"To load them, pass {', or '.join(options)}.{otherwise}"
 
 
 def _leads_all(pattern: str, targets: Sequence[str], names: Sequence[str]) -> bool:

@@ -79,7 +79,8 @@ def refuse_mirrored_targets(
             )
             raise DataError(
                 f"{one} and {other} hold images of the same names, as targets and their conditions "
-                f'do. {" ".join(ways)} To train on both alike, pass layout="kohya".'
+                f"do. {' '.join(ways)} For an edit, give that pattern to references. To train on "
+                f'both alike, pass layout="kohya".'
             )
         if not only_count(stems):
             account.note(

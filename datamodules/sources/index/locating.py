@@ -118,6 +118,8 @@ def _seek(indexed: IndexedFile, name: str) -> None:
         if not len(parents):
             raise _none_found(indexed, name, refs[0].path)
         column = by_row(len(indexed), parents, as_column(ref for files in found for ref in files))
+        if lacking := len(indexed) - len(set(parents.tolist())):
+            indexed.info.account.note(f"The patterns find no reference for {lacking:,} records.")
         indexed.info.most_references = int(np.bincount(parents).max())
     else:
         for files in (files for files in found if len(files) > 1):
@@ -139,7 +141,7 @@ def _none_found(indexed: IndexedFile, column: str, first: str) -> DataError:
     if column == "references":
         what, remedy = (
             "references",
-            'Correct the paths, or ignore them with columns={"ref_img_path": ""}',
+            'Correct references. A ref_img_path is ignored with columns={"ref_img_path": ""}',
         )
     return DataError(
         f"{indexed.name}: none of its {what} was found. The first should be "

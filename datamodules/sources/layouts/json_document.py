@@ -23,9 +23,10 @@ def begins(text: str, suffix: str) -> bool:
     if text.startswith("["):
         return suffix not in (".csv", ".tsv")
     line = re.split("[\r\n]", text, maxsplit=1)[0].strip()
-    holds_lists = re.search(r'"\w+"\s*:\s*\[\s*\{', line) and len(text.strip()) <= len(line)
-    unfinished = suffix == ".json" and not line.endswith("}")
-    return text.startswith("{") and bool(line == "{" or unfinished or holds_lists)
+    is_alone = len(text.strip()) <= len(line)
+    holds_lists = re.search(r'"\w+"\s*:\s*\[\s*\{', line) and is_alone
+    named_so = suffix == ".json" and (is_alone or not line.endswith("}"))
+    return text.startswith("{") and bool(line == "{" or named_so or holds_lists)
 
 
 def read(path: DataPath, context: ReadContext) -> Iterator[Rows]:

@@ -59,6 +59,19 @@ class Columns:
     def named(self, rows: Rows, name: str) -> Cells:
         return rows.column(name) or no_cells(len(rows))
 
+    def needed(self, rows: Rows, name: str) -> Cells:
+        """A column that the user has named, and that every record must have."""
+        if (cells := rows.column(name)) is not None:
+            return cells
+        found = listed([close] if (close := nearest(name, self._offered)) else self._offered)
+        message = f'no "{name}" (found {found}). Correct the name, or add it.'
+        if IMAGE in rows.names and not self.context.find_members:
+            message = (
+                f'a folder of images has no column "{name}". Give extra_images a pattern, such as '
+                '{"pattern": "../masks/{stem}.png"}.'
+            )
+        raise self.context.error(rows.numbers[0], message)
+
     def finish(self) -> None:
         """Shards may differ in their numbered references, so the source looks at those."""
         references = {reference.column for reference in self.context.options.wanted.references}

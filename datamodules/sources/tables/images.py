@@ -45,7 +45,7 @@ def images_in(
 
     `sizes` are those that the rows state. With `needs_size`, an embedded image's header is read.
     """
-    context, cells = columns.context, items[0] if items else columns.named(rows, name)
+    context, cells = columns.context, items[0] if items else columns.needed(rows, name)
     paths = _tidy(cells.text())
     is_path = cells.are(TEXT, UNTYPED) & as_mask(pc.not_equal(paths, ""))
     images = in_files(paths, sizes=sizes)

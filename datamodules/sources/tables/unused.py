@@ -22,6 +22,7 @@ class UnusedImages:
     def __init__(self, columns: Columns) -> None:
         self._columns, self._row_count = columns, 0
         self._examples: dict[str, str] = {}
+        self._in_objects: set[str] = set()  # that lie in lists, which no option reaches
         self._rows_with_one = Counter[str]()  # by column: that hold an image, and no list
 
     def look_at(self, rows: Rows) -> None:
@@ -50,13 +51,20 @@ class UnusedImages:
                 found[at] = _is_picture(cells.values()[at])
             if found.any():
                 self._examples.setdefault(name, example(cells.values()[found.argmax()]))
+                self._in_objects |= {name} if rows.column(name) is None else set()
                 self._rows_with_one[name] += int(found.sum()) * is_single
 
     def report(self) -> None:
         for name, cell in self._examples.items():
-            offer = ""
+            offer = (
+                ""
+                if name in self._in_objects
+                else f' If an edit starts from them, pass references="{name}".'
+            )
             if self._rows_with_one[name] == self._row_count:
-                offer = f' To load them, pass extra_images={{"{plain(name)}": "{name}"}}.'
+                offer += (
+                    f' For a condition or a mask, pass extra_images={{"{plain(name)}": "{name}"}}.'
+                )
             note = f'The column "{name}" holds images too, such as {cell}.{offer}'
             self._columns.context.info.account.note(note)
 
