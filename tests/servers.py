@@ -42,13 +42,16 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
         elif isinstance(self.fault, int):
             self.answer(self.fault)
+        elif isinstance(self.fault, tuple):
+            status, content, headers = self.fault
+            self.answer(status, content, **headers)
         elif "list-type" in url.query:  # as S3, to credentials that may only read
             self.answer(403)
         elif api := re.fullmatch(
-            r"/api/datasets/lab/([\w-]+)(?:/(revision|tree)/([^/]+))?/?", path
+            r"/api/(?:dataset|model)s/lab/([\w-]+)(?:/(revision|tree)/([^/]+))?/?", path
         ):
             self.hub(*api.groups(), int(parse_qs(url.query).get("cursor", [0])[0]))
-        elif file := re.fullmatch(r"/datasets/lab/([\w-]+)/resolve/(\w+)/(.*)", path):
+        elif file := re.fullmatch(r"(?:/datasets)?/lab/([\w-]+)/resolve/(\w+)/(.*)", path):
             self.send(server.commits[file[2]] / file[1] / file[3])
         elif not (local := server.root / path.lstrip("/")).is_dir():
             self.send(local)
@@ -107,7 +110,10 @@ def tag_of(file):
 
 
 class FolderServer(ThreadingHTTPServer):
-    """`fault(path, request)` may give a status, "cut", "drop", "stall" or "whole"."""
+    """`fault(path, request)` may give a status, or a whole answer as (status, body, headers).
+
+    Or it may give "cut", "drop", "stall" or "whole".
+    """
 
     request_queue_size, shows_folders = 512, True
 
@@ -140,7 +146,8 @@ class S3Server:
         url = f"http://127.0.0.1:{self._server.get_host_and_port()[1]}"
         self.options = KEYS | {"endpoint_url": url}
         keys = {"aws_access_key_id": KEYS["key"], "aws_secret_access_key": KEYS["secret"]}
-        boto3.client("s3", "us-east-1", endpoint_url=url, **keys).create_bucket(Bucket="data")
+        self.client = boto3.client("s3", "us-east-1", endpoint_url=url, **keys)
+        self.client.create_bucket(Bucket="data")
 
     def upload(self, folder, name):
         from moto.core import DEFAULT_ACCOUNT_ID

@@ -85,7 +85,7 @@ def test_underscore_members_are_read_only_by_their_own_class():
             "_new_shared_fd_cpu",
             "_get_default_store",
         },
-        "datamodules.runtime.workers": {"_exit"},
+        "datamodules.runtime.worker_signals": {"_exit"},
         "datamodules.sources.layouts.dataset": {"_fingerprint"},
     }
     for module, node in NODES:

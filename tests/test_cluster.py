@@ -1,5 +1,6 @@
 """Schedulers, full disks and containers."""
 
+import json
 import os
 import shutil
 import signal
@@ -96,17 +97,17 @@ def once_there(path, process):
 def test_sigterm_is_no_success(overlay):
     process = start("-m", "datamodules", "train", *overlay, *TRAIN[1:], "--trainer.max_steps=9999")
     once_there("saved/step=2.ckpt", process)
-    process.terminate()
+    os.killpg(process.pid, signal.SIGTERM)  # as torchrun and schedulers do, to the workers too
     output = finish(process)
-    assert process.returncode == 143, output
+    assert (process.returncode, "Traceback" in output) == (143, False), output
 
 
 def test_sigterm_is_no_success_under_a_trainer_of_ones_own(manifest):
     code = (
         "import os, datamodules, helpers\n"
         "class Model(helpers.Recorder):\n"
-        "    def on_train_batch_end(self, *_): os.kill(os.getpid(), 15)\n"
-        f"helpers.fit(datamodules.ImageTextDataModule('{manifest}', num_workers=0), model=Model())"
+        "    def on_train_batch_end(self, *_): os.killpg(0, 15)\n"
+        f"helpers.fit(datamodules.ImageTextDataModule('{manifest}', num_workers=2), model=Model())"
     )
     output = finish(process := start("-c", code))
     assert process.returncode == 143, output
@@ -116,15 +117,20 @@ SLURM = {"SLURM_NTASKS": "1", "SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "job"}
 SLURM |= dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"), "0")
 
 
-def test_slurms_signal_saves_a_checkpoint_that_last_finds_and_resumes(t2i, tmp_path, monkeypatch):
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGHUP])
+def test_slurms_signal_saves_a_checkpoint_that_last_finds_and_resumes(
+    t2i, tmp_path, monkeypatch, number
+):
+    plugin = {"class_path": "SLURMEnvironment", "init_args": {"requeue_signal": number.name}}
+    chosen = [f"--trainer.plugins={json.dumps(plugin)}"] * (number != signal.SIGUSR1)
     (scontrol := tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" >> requeued\n')
     scontrol.chmod(0o755)
     with monkeypatch.context() as job:
         for name, value in (SLURM | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}).items():
             job.setenv(name, value)
-        process = start("-m", "datamodules", *TRAIN, "--trainer.max_steps=9999")
+        process = start("-m", "datamodules", *TRAIN, *chosen, "--trainer.max_steps=9999")
     once_there("saved/step=2.ckpt", process)
-    os.killpg(process.pid, signal.SIGUSR1)  # as SLURM does, to the workers too
+    os.killpg(process.pid, number)  # as SLURM does, to the workers too
     once_there("requeued", process)
     os.killpg(process.pid, signal.SIGKILL)
     finish(process)

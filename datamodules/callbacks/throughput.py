@@ -10,7 +10,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from datamodules.callbacks.vqgan import vocab_size
 from datamodules.errors import require
 from datamodules.load.batch import image_suffixes
-from datamodules.runtime.loaders import BatchFetcher, TrainLoader
+from datamodules.runtime.fetcher import BatchFetcher
+from datamodules.runtime.loaders import TrainLoader
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +21,9 @@ _BOTTLENECK = 0.3  # the share of waiting that earns a hint
 class ThroughputCallback(Callback):
     """Logs rank 0's `data/*` metrics to the Trainer's loggers.
 
-    They are samples_per_second (rank 0's, times the ranks), wait_share, bad_records and, where
-    batches have image tokens, codebook_usage. The device is only read when they are logged.
+    They are samples_per_second (rank 0's, times the ranks that get different data), wait_share,
+    bad_records and, where batches have image tokens, codebook_usage. The device is only read when
+    they are logged.
 
     Args:
         every_n_steps: Batches in each measurement. By default, the Trainer's log_every_n_steps.
@@ -74,7 +76,7 @@ class ThroughputCallback(Callback):
         seconds = time.perf_counter() - self._began
         waiting = (fetcher.seconds_waited - self._waited) / seconds
         metrics = {
-            "data/samples_per_second": self._samples * trainer.world_size / seconds,
+            "data/samples_per_second": self._samples * fetcher.placement.world_size / seconds,
             "data/wait_share": waiting,
             "data/bad_records": float(fetcher.bad_records.count),
         }

@@ -1,6 +1,6 @@
 """`t2i validate`, `test` and `predict`: they take all that `t2i train` takes."""
 
-from datamodules.commands.checkpoints import find_checkpoint
+from datamodules.commands.resuming import find_checkpoint
 from datamodules.commands.train import explained, make_cli
 from datamodules.errors import DataError
 

@@ -15,9 +15,7 @@ def parser() -> Parser:
     )
     parser.option("rank", "whose batch to show", type=natural, default=0, metavar="R")
     parser.option("world-size", "the number of ranks (default: 1)", type=positive, metavar="W")
-    parser.option(
-        "ckpt-path", "show the batches just before this checkpoint", type=Path, metavar="FILE"
-    )
+    parser.option("ckpt-path", "show the batches just before this checkpoint", metavar="FILE")
     parser.option(
         "batches",
         "how many to show (default: 1, or 2 before a checkpoint)",
@@ -36,11 +34,13 @@ def main(args: list[str]) -> None:
     if options.ckpt_path and (options.step is not None or options.world_size):
         raise DataError("--ckpt_path gives the step and the world size. Leave those out.")
     from datamodules.commands.configs import open_data
+    from datamodules.io.storage import DataPath
     from datamodules.tools import preview
 
     dataset = open_data(options.data, options.overrides).open_dataset()
     if options.ckpt_path:
-        dataset, steps = preview.steps_before(dataset, options.ckpt_path, options.batches or 2)
+        checkpoint = DataPath.of(options.ckpt_path)
+        dataset, steps = preview.steps_before(dataset, checkpoint, options.batches or 2)
     else:
         steps = preview.steps_from(
             dataset, options.step or 0, options.world_size or 1, options.batches or 1

@@ -21,7 +21,6 @@ from datamodules.callbacks.throughput import ThroughputCallback
 from datamodules.callbacks.vqgan import VQGANTokenizationCallback
 from datamodules.commands.checkpoints import (
     FinalCheckpoint,
-    find_checkpoint,
     write_whole_checkpoints,
 )
 from datamodules.commands.configs import (
@@ -30,6 +29,7 @@ from datamodules.commands.configs import (
     make_demo_if_used,
     warn_of_demo_buckets,
 )
+from datamodules.commands.resuming import find_checkpoint
 from datamodules.commands.train_arguments import expand
 from datamodules.commands.train_help import short_help
 from datamodules.errors import DataError, gist

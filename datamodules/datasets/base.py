@@ -45,6 +45,7 @@ from t2i_tokenizers.prompts import PromptTokenizer
 _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "batch_size": (Integral, lambda n: n > 0, "a whole number above 0"),
     "num_workers": (Integral, lambda n: n >= 0, "None, or 0 or more"),
+    "replication": (Integral, lambda n: n > 0, "a whole number above 0"),
     "seed": (Integral, lambda n: True, "a whole number"),
     "null_text_ratio": (Real, lambda share: 0 <= share <= 1, "from 0 to 1"),
     "null_reference_ratio": (Real, lambda share: 0 <= share <= 1, "from 0 to 1"),
@@ -54,7 +55,7 @@ _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "val_fraction": (Real, lambda share: 0 <= share < 1, "from 0 to below 1"),
 }
 # The splits do not depend on these, so a change to one of them opens nothing again.
-_NOT_IN_SPLITS = {"batch_size", "pixels_per_batch", "num_workers", "on_data_change"}
+_NOT_IN_SPLITS = {"batch_size", "pixels_per_batch", "num_workers", "on_data_change", "replication"}
 
 
 @with_options
@@ -70,6 +71,7 @@ class Options(HasOptions):
         max_bad_fraction: The share of unreadable records past which the job stops.
         exclude: Files to leave out: a list of names, or a file with one on each line.
         on_data_change: What to do when a checkpoint was made with other data, buckets or seed.
+        replication: So many neighbouring ranks get the same batches, in a loop of your own.
         retry_seconds: How long to wait for storage that fails, before the job stops.
         storage_options: For the client of a URL, as in pandas: keys, an endpoint, headers.
         index_dir: A folder or URL through which nodes and runs share indexes.
@@ -84,6 +86,7 @@ class Options(HasOptions):
     max_bad_fraction: float = 0.01
     exclude: str | Path | Sequence[str | Path] | None = None
     on_data_change: Literal["refuse", "restart"] = "refuse"
+    replication: int = 1
     retry_seconds: float = RETRY_SECONDS
     storage_options: dict[str, Any] | None = None
     index_dir: str | Path | None = None
@@ -232,7 +235,12 @@ class Dataset(ABC):
             for title, splits in (("validation", self.splits.val), ("test", self.splits.test))
             for name, value in _fingerprint(list(splits.values())).items()
         }
-        return {**self.fingerprint, "batch": str(self.options.batching(1)), **named}
+        return {
+            **self.fingerprint,
+            "batch": str(self.options.batching(1)),
+            "replication": self.options.replication,
+            **named,
+        }
 
     @property
     def why_captions_may_differ(self) -> str:

@@ -1,9 +1,12 @@
 """Classes of options: how they are declared, copied and compared."""
 
+import operator
 import os
 from dataclasses import Field, dataclass
 from numbers import Number
 from typing import Any, Self, TypeVar, dataclass_transform
+
+from omegaconf import OmegaConf
 
 T = TypeVar("T")
 
@@ -31,6 +34,10 @@ def with_options(cls: type[T]) -> type[T]:
 class HasOptions:
     """The root of all classes that are declared `with_options`."""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_option = name in _DECLARED.get(self._options_class(), ())
+        super().__setattr__(name, _without_omegaconf(value) if is_option else value)
+
     def option_value(self, name: str) -> Any:
         return getattr(self, name)
 
@@ -51,6 +58,19 @@ class HasOptions:
 
 def is_container(value: object) -> bool:
     return type(value) in (list, tuple, dict) and len(value) <= LONGEST_LIST  # type: ignore[arg-type]
+
+
+def _without_omegaconf(value: Any) -> Any:
+    """A list or dict that holds none of OmegaConf's containers stays the very same object."""
+    if OmegaConf.is_config(value):
+        return OmegaConf.to_container(value, resolve=True)
+    if not is_container(value):
+        return value
+    items = list(value.values() if isinstance(value, dict) else value)
+    plain = list(map(_without_omegaconf, items))
+    if all(map(operator.is_, items, plain)):
+        return value
+    return dict(zip(value, plain, strict=True)) if isinstance(value, dict) else type(value)(plain)
 
 
 def _copied(value: Any) -> Any:

@@ -6,7 +6,7 @@ import math
 import random
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from itertools import chain, repeat
 from typing import TypeVar
 
 import tenacity
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RETRY_SECONDS = 60.0
+_MOST_ASKED_FOR = 900.0
 _LONGEST_PAUSE = 2.0
 _CHANCE = random.SystemRandom()  # so that readers which failed together do not return together
 _last_warning = -math.inf
@@ -35,6 +36,8 @@ class StorageError(DataError):
 
 class Outage(StorageError):
     """It may pass, so it is waited for."""
+
+    retry_after = 0.0  # seconds, if the server has said when to come back
 
 
 class UnusableFile(StorageError):
@@ -73,35 +76,45 @@ def as_bad_record(error: UnusableFile) -> BadRecord:
 
 
 def patiently(action: Callable[[], T], seconds: float) -> T:
-    """Repeats the action while it raises Outage, with longer and longer pauses."""
-    with suppress(Outage):  # nearly always, and it costs far less than tenacity's first attempt
+    """Repeats the action while it raises Outage, with longer and longer pauses.
+
+    A pause that the server asks for does not count against `seconds`, up to a quarter of an hour.
+    """
+    try:  # it nearly always succeeds, and costs far less so than through tenacity
         return action()
+    except Outage as outage:
+        first, asked_for = outage, 0.0
 
-    def warn(state: tenacity.RetryCallState) -> None:
-        if state.outcome and (state.seconds_since_start or 0) > 1:
-            _warn_now_and_then(f"{state.outcome.exception()} Trying again for up to {seconds:g} s.")
+    def failed_already() -> T:
+        raise first
 
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(Outage),
-        wait=_pause,
-        stop=tenacity.stop_after_delay(seconds),
-        before_sleep=warn,
-        reraise=True,
-    )
+    def pause(state: tenacity.RetryCallState) -> float:
+        nonlocal asked_for
+        latest = state.outcome.exception() if state.outcome else None
+        asked = min(getattr(latest, "retry_after", 0.0), _MOST_ASKED_FOR - asked_for) * bool(
+            seconds
+        )
+        asked_for += asked
+        if asked > 1 or (state.seconds_since_start or 0) > 1:
+            _warn_now_and_then(f"{latest} Trying again for up to {seconds + asked_for:g} s.")
+        longest = tenacity.wait_exponential(0.01, max=_LONGEST_PAUSE)(state)
+        return asked + longest * _CHANCE.uniform(0.5, 1)
+
+    def is_time_up(state: tenacity.RetryCallState) -> bool:
+        return state.attempt_number > 1 and (state.seconds_since_start or 0) >= seconds + asked_for
+
+    attempts = chain([failed_already], repeat(action))
+    retry = tenacity.retry_if_exception_type(Outage)
+    retrying = tenacity.Retrying(retry=retry, wait=pause, stop=is_time_up, reraise=True)
     try:
-        return retrying(action)
+        return retrying(lambda: next(attempts)())
     except Outage as outage:
         # No longer an Outage, or a caller that is patient too would wait all over again.
         raise StorageError(
-            f"{outage} It has been unreachable for {seconds:g} s. Mend the storage and resume, or "
-            "raise retry_seconds to wait longer.",
+            f"{outage} It has been unreachable for {seconds + asked_for:g} s. Mend the storage and "
+            "resume, or raise retry_seconds to wait longer.",
             outage.cause,
         ) from outage
-
-
-def _pause(state: tenacity.RetryCallState) -> float:
-    longest = tenacity.wait_exponential(0.01, max=_LONGEST_PAUSE)(state)
-    return longest * _CHANCE.uniform(0.5, 1)
 
 
 def _warn_now_and_then(message: str) -> None:
@@ -113,7 +126,7 @@ def _warn_now_and_then(message: str) -> None:
 
 
 def while_away(action: Callable[[], T], seconds: float, is_away: Callable[[], bool]) -> T:
-    """The same, where "no such file" may only mean that a whole folder or mount is away."""
+    """Like `patiently`, where "no such file" may only mean that a folder or mount is away."""
 
     def attempt() -> T:
         for _ in range(2):  # it may have come back between the failure and the question

@@ -66,9 +66,16 @@ class Url:
     def origin(self) -> str:
         return f"{self.scheme}://{self.host}"
 
+    @property
+    def version_id(self) -> str:
+        """Of one object on S3."""
+        return unquote(self.query.removeprefix("versionId=")) * self.query.startswith("versionId=")
+
     def at(self, path: str) -> "Url":
         """Another path on the same host, with the same secrets."""
-        return replace(self, text=f"{self.origin}/{path}" if path else self.origin, written="")
+        text = f"{self.origin}/{path}" if path else self.origin
+        query = "" if self.version_id and text != self.text else self.query
+        return replace(self, text=text, query=query, written="")
 
     def with_secrets(self, end: str = "") -> str:
         text = self.text

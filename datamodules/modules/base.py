@@ -35,7 +35,8 @@ from datamodules.plan.steps import Step
 from datamodules.runtime import ranks
 from datamodules.runtime.bad_records import BadRecordCounter
 from datamodules.runtime.cores import core_count
-from datamodules.runtime.loaders import BatchFetcher, EvalLoader, Placement, TrainLoader
+from datamodules.runtime.fetcher import BatchFetcher, Placement
+from datamodules.runtime.loaders import EvalLoader, TrainLoader
 from datamodules.runtime.progress import OwnProgress
 from t2i_tokenizers.pixels import normalize
 
@@ -312,6 +313,11 @@ class BaseDataModule(Options, LightningDataModule):
                 device = self.trainer.strategy.root_device
         elif torch.cuda.is_initialized():
             device = torch.device("cuda", torch.cuda.current_device())
+        if (replication := self.replication) > 1:
+            rank, world_size = ranks.place()
+            wanted = f"a divisor of the number of ranks, {world_size}"
+            require(world_size % replication == 0, "replication", replication, wanted)
+            rank, world_size = rank // replication, world_size // replication
         return Placement(rank, world_size, self._cores, device, self._float_type())
 
     def _float_type(self) -> torch.dtype | None:

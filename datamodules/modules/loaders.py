@@ -11,7 +11,8 @@ from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError
 from datamodules.load.batch import Batch
 from datamodules.modules.progress import has_ended_cleanly, is_cycled_by
-from datamodules.runtime.loaders import BatchFetcher, TrainLoader
+from datamodules.runtime.fetcher import BatchFetcher
+from datamodules.runtime.loaders import TrainLoader
 from datamodules.runtime.progress import OwnProgress
 
 

@@ -12,16 +12,18 @@ from dataclasses import dataclass
 from torch.utils.data import SequentialSampler
 
 from datamodules.load.batch import Batch
+from datamodules.runtime.fetcher import BatchFetcher
 
 
 class DataLoaderLookalike(ABC):
     prefetch_factor = None
+    fetcher: BatchFetcher
 
     @abstractmethod
     def __len__(self) -> int: ...
 
-    @abstractmethod
-    def record_count(self) -> int: ...
+    def record_count(self) -> int:
+        return self.fetcher.record_count
 
     @abstractmethod
     def batches(self, skip: int = 0) -> Iterator[Batch]:
@@ -66,6 +68,11 @@ class _Tickets:
 
     loader: DataLoaderLookalike
     sampler = None
+
+    @property
+    def batch_size(self) -> int:
+        """DeepSpeed's strategy reads it, for its log."""
+        return self.loader.fetcher.batch_size
 
     def __len__(self) -> int:
         return len(self.loader)

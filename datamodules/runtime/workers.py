@@ -3,13 +3,10 @@
 import gc
 import multiprocessing
 import os
-import signal
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, TypeVar
@@ -28,6 +25,7 @@ from datamodules.runtime.buffers import (
     has_room_in_shm,
     map_leaves,
 )
+from datamodules.runtime.worker_signals import deaf_to_schedulers, end_with_trainer
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -97,7 +95,7 @@ class Workers(Generic[Task, Result]):
         loader = self._idle.pop() if self._idle else self._started[-1]
         assert isinstance(loader.sampler, _Tasks)
         loader.sampler.tasks = tasks
-        with _deaf_to_slurm():
+        with deaf_to_schedulers():
             results = iter(loader)
         try:
             for result in results:
@@ -157,32 +155,9 @@ class _Calls(Dataset, Generic[Task, Result]):
 
 def _prepare_worker(worker: int) -> None:
     gc.freeze()  # or the first full collection would stall it, and copy the pages that it inherited
-    threading.Thread(target=_end_with_trainer, args=(os.getppid(),), daemon=True).start()
+    end_with_trainer()
     if sys.platform == "linux":  # the other strategy would copy each batch into /dev/shm
         torch.multiprocessing.set_sharing_strategy("file_descriptor")
-
-
-@contextmanager
-def _deaf_to_slurm() -> Iterator[None]:
-    """SLURM tells every process to checkpoint. Those that start in here never hear of it."""
-    if not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
-
-
-def _end_with_trainer(parent: int) -> None:
-    """After a SIGKILL, torch's worker would wait for ever to hand over its last batch."""
-    # Under forkserver the parent is the server, which lives as long as its workers. Under fork,
-    # the trainer seems alive while any later child of it is.
-    trainer = multiprocessing.parent_process()
-    while os.getppid() == parent and trainer and trainer.is_alive():
-        time.sleep(1)
-    os._exit(1)
 
 
 def _unchanged(result: Result) -> Result:

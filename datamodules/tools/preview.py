@@ -17,6 +17,7 @@ from datamodules.datasets.split import Split
 from datamodules.errors import DataError
 from datamodules.imaging.decode import Decoded, decode
 from datamodules.imaging.geometry import covering_size, resize
+from datamodules.io.storage import DataPath
 from datamodules.load.batch import image_suffixes, is_mask
 from datamodules.load.readers.images import ImageReader
 from datamodules.plan.position import find_state, read_state
@@ -38,9 +39,9 @@ def steps_from(dataset: Dataset, first: int, world_size: int, count: int) -> lis
     return [(f"step {e * length + n} (epoch {e}, batch {n})", plan_of(e)[n]) for e, n in places]
 
 
-def steps_before(dataset: Dataset, checkpoint: Path, count: int) -> tuple[Dataset, list[Named]]:
+def steps_before(dataset: Dataset, checkpoint: DataPath, count: int) -> tuple[Dataset, list[Named]]:
     """(the run's dataset, its last steps as far back as the start of their epoch)."""
-    state = find_state(content := read_checkpoint(checkpoint))
+    state = find_state(content := read_checkpoint(_file_with_state(checkpoint)))
     if state is None:
         raise DataError(f"{checkpoint} has no position in the data. Use --step instead.")
     end, batching, _ = read_state(state)
@@ -54,6 +55,16 @@ def steps_before(dataset: Dataset, checkpoint: Path, count: int) -> tuple[Datase
     if not numbers:
         raise DataError(f"{checkpoint} was saved before its run took a step. Use --step instead.")
     return dataset, [(f"epoch {end.epoch}, batch {n}", plan[n - first]) for n in numbers]
+
+
+def _file_with_state(checkpoint: DataPath) -> Path:
+    """In a folder of shards, FSDP's `meta.pt` or DeepSpeed's model states hold the position."""
+    if checkpoint.is_folder():
+        names = checkpoint.glob("meta.pt") or checkpoint.glob("*/*model_states.pt")
+        if not names:
+            raise DataError(f"{checkpoint} is a folder, but no whole checkpoint. Name another.")
+        checkpoint /= names[0]
+    return Path(checkpoint.on_disk().text)
 
 
 @dataclass

@@ -55,7 +55,7 @@ def cached(
     source: str | None,
     state: str,
     options: object,
-    build: Callable[[Path], None],
+    build: Callable[[Path], object],
 ) -> Path:
     """The folder that `build` filled for this source in this state. It appears whole or not at all.
 
@@ -163,7 +163,7 @@ def _touch(entry: Path) -> None:
         os.utime(entry)
 
 
-def _build(entry: Path, build: Callable[[Path], None]) -> None:
+def _build(entry: Path, build: Callable[[Path], object]) -> None:
     for abandoned in entry.parent.glob("*.partial"):
         shutil.rmtree(abandoned, ignore_errors=True)
     partial = entry.with_suffix(".partial")
@@ -178,3 +178,9 @@ def _build(entry: Path, build: Callable[[Path], None]) -> None:
 
 def _short(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
+
+
+def latest_entry(purpose: str, source: str) -> Path | None:
+    """Of the entries that were made of a source in any state, the one that was used last."""
+    entries = (seal.parent for seal in entry_of(purpose, source, "", None).parent.glob(f"*/{SEAL}"))
+    return max(entries, key=lambda entry: entry.stat().st_mtime_ns, default=None)

@@ -18,6 +18,7 @@ from datamodules.io.failures import StorageError, UnusableFile
 from datamodules.io.files.whole import writing_whole
 from datamodules.io.notices import warn
 from datamodules.io.storage import DataPath, list_folders_of
+from datamodules.io.threads import REQUESTS_AT_ONCE, map_in_threads
 
 SHARED_SUFFIX = ".t2i-index"
 _SHARED_FILES = {"index", "info.json", "sizes.npy", "places.npy"}
@@ -38,6 +39,20 @@ def state_of_many(paths: list[DataPath]) -> str:
     list_folders_of(paths, pages_too=True)
     versions = (own.listed_version() if (own := path.remote) else path.version() for path in paths)
     return hashlib.sha256(repr([*zip(map(str, paths), versions, strict=True)]).encode()).hexdigest()
+
+
+def state_by_content(paths: list[DataPath]) -> str:
+    """For small files on a web server, whose listing need not change when one of them does."""
+
+    def start_of(path: DataPath) -> object:
+        with suppress(UnusableFile):
+            return path.read_with_version(0, 1 << 16)
+        return None
+
+    digest = hashlib.sha256()
+    for start in map_in_threads(start_of, paths, REQUESTS_AT_ONCE, waits=True):
+        digest.update(repr(start).encode())
+    return digest.hexdigest()
 
 
 def cached_index(

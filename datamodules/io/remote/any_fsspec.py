@@ -47,7 +47,12 @@ class FsspecClient(Client):
             ends = {"start": offset, "end": offset + length} if length >= 0 else {}
             if most is not None and (size := files.info(path)["size"]) > most:
                 raise TooLarge(size)
-            content = files.cat_file(path, **ends)
+            try:
+                content = files.cat_file(path, **ends)
+            except Exception as error:
+                if _status_in(error) != 416:  # the file ends before the range begins
+                    raise
+                content = b""
             if not ends:
                 return Piece(content, Version.tagged(len(content), None))
             version = _status(files.info(path), url).version  # afterwards, to see a change
@@ -65,19 +70,32 @@ class FsspecClient(Client):
         self._call("write", url, put)
 
     def meaning(self, error: Exception) -> Exception:
-        codes = (getattr(error, name, None) for name in ("status", "status_code", "code"))
-        status = next((code for code in codes if isinstance(code, int) and code >= 400), None)
-        return Answer(status) if status else error
+        return Answer(status) if (status := _status_in(error)) else error
 
     def _call(self, verb: str, url: Url, action: Callable[[Any, str], T]) -> T:
         def call() -> T:
-            files, path = fsspec.url_to_fs(url.with_secrets(), **self.options)
+            files, path = self._file_system(url)
             if files.async_impl:  # kept, or a forked child would close it
                 self.connection(dict[int, Any])[id(files)] = files
             files.invalidate_cache()
             return action(files, path)
 
         return self.request(verb, url, call)
+
+    def _file_system(self, url: Url) -> tuple[Any, str]:
+        if url.scheme not in ("gs", "gcs") or url.outer:
+            return fsspec.url_to_fs(url.with_secrets(), **self.options)
+        # gcsfs's default class asks for a bucket's type over gRPC, which can hang a forked worker.
+        from gcsfs.core import GCSFileSystem
+
+        return GCSFileSystem(**self.options), url.with_secrets().partition("://")[2]
+
+
+def _status_in(error: Exception) -> int | None:
+    if isinstance(error, OSError) and str(error).startswith("Forbidden"):  # as gcsfs says it
+        return 403
+    codes = (getattr(error, name, None) for name in ("status", "status_code", "code"))
+    return next((code for code in codes if isinstance(code, int) and code >= 400), None)
 
 
 def _status(info: dict[str, Any], url: Url) -> Status:

@@ -2,8 +2,10 @@
 
 import os
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
+from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
 from threading import Lock
 from typing import Any, NamedTuple, TypeVar
@@ -34,13 +36,15 @@ class Piece(NamedTuple):
 class Answer(Exception):
     """A server's answer that is no success."""
 
-    def __init__(self, status: int, text: str = "") -> None:
+    def __init__(
+        self, status: int, text: str = "", headers: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__(f"the server answered {status} {text}".strip())
-        self.status = status
+        self.status, self.retry_after = status, _seconds_to_wait(status, headers or {})
 
 
 class Refused(StorageError):
-    """The credentials, or their absence, were."""
+    """The server refused the request's credentials."""
 
 
 class IgnoresRanges(Exception): ...
@@ -85,12 +89,18 @@ class Client(ABC):
 
     def connection(self, make: Callable[[], T]) -> T:
         """One for each process and set of options."""
-        key = (os.getpid(), type(self), repr(self.options), self.timeout)
-        if key not in _CONNECTIONS:
+        if (found := _CONNECTIONS.get(self._key)) is None:
             with _LOCKS.setdefault(os.getpid(), Lock()):
-                if key not in _CONNECTIONS:
-                    _CONNECTIONS[key] = make()
-        return _CONNECTIONS[key]
+                if (found := _CONNECTIONS.get(self._key)) is None:
+                    found = _CONNECTIONS[self._key] = make()
+        return found
+
+    def disconnect(self) -> None:
+        _CONNECTIONS.pop(self._key, None)
+
+    @property
+    def _key(self) -> Hashable:
+        return os.getpid(), type(self), repr(self.options), self.timeout
 
     def _failure(self, start: str, error: Exception, url: Url) -> StorageError:
         cause = hide_in_text(gist(error) if str(error) else type(error).__name__)
@@ -110,11 +120,26 @@ class Client(ABC):
         is_lasting = isinstance(error, ImportError | TypeError | ValueError | NotImplementedError)
         if is_lasting or (status and status < 500 and status not in (408, 429)):
             return StorageError(f"{start}: {cause}. Check the URL, and storage_options.", cause)
-        return Outage(f"{start}: {cause}.", cause)
+        outage = Outage(f"{start}: {cause}.", cause)
+        outage.retry_after = error.retry_after if isinstance(error, Answer) else 0.0
+        return outage
+
+
+def _seconds_to_wait(status: int, headers: Mapping[str, str]) -> float:
+    """By Retry-After, or by the Hub's `RateLimit: "api";r=0;t=55`."""
+    asked = headers.get("retry-after", "").strip()
+    if date := parsedate_tz(asked):
+        return max(0.0, mktime_tz(date) - time.time())
+    window = re.search(r"\bt=(\d+)", headers.get("ratelimit", "")) if status == 429 else None
+    return float(asked if asked.isdecimal() else window[1] if window else 0)
 
 
 def range_header(offset: int, length: int) -> str:
     return f"bytes={offset}-{offset + length - 1}"
+
+
+def is_compressed(headers: Mapping[str, str]) -> bool:
+    return headers.get("content-encoding", "identity") != "identity"
 
 
 def extent(headers: Mapping[str, str], offset: int, most: int | None) -> tuple[Version, int | None]:
@@ -125,9 +150,7 @@ def extent(headers: Mapping[str, str], offset: int, most: int | None) -> tuple[V
     if ranged:
         size, coming = int(ranged[3].replace("*", "-1")), int(ranged[2]) - offset + 1
     else:
-        is_plain = headers.get("content-encoding", "identity") == "identity"
-        size = int(headers.get("content-length", -1)) if is_plain else -1
-        coming = size
+        size = coming = -1 if is_compressed(headers) else int(headers.get("content-length", -1))
     if most is not None and size > most:
         raise TooLarge(size)
     tag = headers.get("etag") or headers.get("last-modified")

@@ -116,7 +116,7 @@ class RemoteFile:
         if servers.listings.get(url.text):
             return REMOTE_FOLDER
         parent, name = posixpath.split(url.text)
-        if (siblings := servers.listings.get(parent)) is not None:
+        if (siblings := servers.listings.get(parent)) is not None and not url.version_id:
             own = siblings.get(name)
             if self.client.lists_cheaply or own is REMOTE_FOLDER:
                 return own

@@ -6,6 +6,7 @@ import os
 import urllib.request
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from html.parser import HTMLParser
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
@@ -21,11 +22,13 @@ from datamodules.io.remote.client import (
     Refused,
     body,
     extent,
+    is_compressed,
     range_header,
 )
 from datamodules.io.urls import Url
 from datamodules.io.versions import REMOTE_FOLDER, Status, Version
 
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
 _LONGEST_PAGE, _MOST_REDIRECTS = 1 << 28, 10
 
 
@@ -103,12 +106,16 @@ class HttpClient(Client):
         async def fetch(session: Any) -> tuple[Piece, bool]:
             headers = {"Range": range_header(offset, length)} if length >= 0 else {}
             target = URL(address, encoded=_is_encoded(address))
-            async with await self._answer(session, target, headers) as answer:
+            answer = await self._answer(session, target, headers)
+            if answer.status == 206 and is_compressed(answer.headers):  # no part of that unpacks
+                answer.close()
+                answer = await self._answer(session, target, {})
+            async with answer:
                 if answer.status == 416:  # the file ends before the range begins
                     size = answer.headers.get("content-range", "/0").rpartition("/")[2]
                     return Piece(b"", Version.tagged(int(size), answer.headers.get("etag"))), False
                 if answer.status not in (200, 206):
-                    raise Answer(answer.status, answer.reason or "")
+                    raise Answer(answer.status, answer.reason or "", answer.headers)
                 version, coming = extent(answer.headers, offset, most)
                 if url.query and "etag" not in answer.headers:  # the query may name the file
                     version = Version.tagged(version.size, (version, url.query))
@@ -123,8 +130,9 @@ class HttpClient(Client):
 
     async def _answer(self, session: Any, target: Any, headers: dict[str, str]) -> Any:
         """After any redirects. aiohttp would pass a key in a header on to another site."""
-        origin, settings = target.origin(), self._own("ssl", "proxy")
+        origin = target.origin()
         for _ in range(_MOST_REDIRECTS):
+            settings = {"proxy": _proxy_for(target), **self._own("ssl", "proxy")}
             own: dict[str, Any] = {"headers": headers}
             if target.origin() == origin:
                 own = {"headers": self._headers() | headers, **self._own("auth")}
@@ -156,12 +164,25 @@ class HttpClient(Client):
         settings["headers"] = {"Accept-Encoding": "identity"}
         defaults: dict[str, Any] = {
             "timeout": aiohttp.ClientTimeout(sock_connect=self.timeout, sock_read=self.timeout),
-            "trust_env": bool(urllib.request.getproxies().keys() & {"http", "https"}),
             "read_bufsize": 1 << 20,
         }
         session = aiohttp.ClientSession(**defaults | settings)
         atexit.register(_close, session, os.getpid())
         return session
+
+
+def _proxy_for(target: Any) -> str | None:
+    """aiohttp's `trust_env` would also send the login from .netrc, in place of any token."""
+    proxy = _proxies(*map(os.environ.get, _PROXY_VARIABLES)).get(target.scheme)
+    if not proxy or urllib.request.proxy_bypass(target.host):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+@cache
+def _proxies(*settings: str | None) -> dict[str, str]:
+    """Kept for each value of the variables, since it looks through the whole environment."""
+    return urllib.request.getproxies()
 
 
 def _is_encoded(address: str) -> bool:

@@ -1,6 +1,8 @@
 """hf://, at one revision. The Hub allows few requests, so its files are fetched whole."""
 
+import json
 import logging
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from datamodules.errors import DataError
+from datamodules.io.cache.entries import cached, latest_entry
 from datamodules.io.failures import MissingFile
 from datamodules.io.notices import notice
 from datamodules.io.remote.client import Answer, Client, Entries, Piece, Refused
@@ -20,8 +23,11 @@ from datamodules.io.versions import REMOTE_FOLDER, Status, Version, readable
 T = TypeVar("T")
 
 _PLACE = re.compile(
-    r"hf://(?:(dataset|space)s/)?([^/@]+/[^/@]+)(?:@(refs/(?:convert/\w+|pr/\d+)|[^/]+))?(?:/(.*))?"
+    r"hf://(?:(dataset|space|model)s/)?([^/@]+/[^/@]+)(?:@(refs/(?:convert/\w+|pr/\d+)|[^/]+))?(?:/(.*))?"
 )
+
+
+_PURPOSE, _FILE = "hub", "files.json"
 
 
 class _Snapshot(NamedTuple):
@@ -51,6 +57,8 @@ class HubClient(Client):
         from huggingface_hub.utils import build_hf_headers
 
         (repository, kind, commit, entries), path = self._locate(url)
+        if _is_offline():
+            raise _not_cached(url)
         endpoint = self.options.get("endpoint")
         headers = build_hf_headers(token=self.options.get("token"))
         address = hf_hub_url(repository, path, repo_type=kind, revision=commit, endpoint=endpoint)
@@ -60,8 +68,8 @@ class HubClient(Client):
         return Piece(piece.content, entries[path].version)  # a commit never changes
 
     def meaning(self, error: Exception) -> Exception:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        return Answer(status) if status else error
+        response = getattr(error, "response", None)
+        return error if response is None else Answer(response.status_code, "", response.headers)
 
     def _locate(self, url: Url) -> tuple[_Snapshot, str]:
         if not (match := _PLACE.fullmatch(url.text)):
@@ -85,6 +93,29 @@ class HubClient(Client):
         return self._snapshots[key], path
 
     def _snapshot(self, url: Url, repository: str, kind: str, revision: str | None) -> _Snapshot:
+        """The last one of each revision is kept in the cache, for when the Hub is not asked."""
+
+        def name_of(revision: str | None) -> str:
+            return f"{self.options.get('endpoint')} {kind} {repository} {revision or 'main'}"
+
+        if _is_offline():
+            if not (entry := latest_entry(_PURPOSE, name_of(revision))):
+                raise _not_cached(url)
+            commit, files = json.loads((entry / _FILE).read_text())
+        else:
+            commit, files = self._commit_and_files(url, repository, kind, revision)
+            text = json.dumps([commit, files])
+            for name in {name_of(revision), name_of(commit)}:
+                cached(_PURPOSE, name, commit, None, lambda own: (own / _FILE).write_text(text))
+        entries = {name: Status(Version.tagged(*own), is_file=True) for name, own in files.items()}
+        for name in files:
+            while (name := name.rpartition("/")[0]) and name not in entries:
+                entries[name] = REMOTE_FOLDER
+        return _Snapshot(repository, kind, commit, entries)
+
+    def _commit_and_files(
+        self, url: Url, repository: str, kind: str, revision: str | None
+    ) -> tuple[str, dict[str, tuple[int, str]]]:
         from huggingface_hub import HfApi
 
         api = HfApi(self.options.get("endpoint"), self.options.get("token"))
@@ -102,17 +133,20 @@ class HubClient(Client):
             return found
 
         commit = self.request("reach", url, lambda: self._in_time(find_commit))
-        entries = {
-            own.path: Status(Version.tagged(own.size, own.blob_id), is_file=True)
-            if hasattr(own, "blob_id")
-            else REMOTE_FOLDER
-            for own in self.request("list", url, list_files)
-        }
-        for name in list(entries):
-            while (name := name.rpartition("/")[0]) and name not in entries:
-                entries[name] = REMOTE_FOLDER
-        return _Snapshot(repository, kind, commit, entries)
+        files = (own for own in self.request("list", url, list_files) if hasattr(own, "blob_id"))
+        return commit, {own.path: (own.size, own.blob_id) for own in files}
 
     def _in_time(self, action: Callable[[], T]) -> T:
         """huggingface_hub would wait for ever."""
         return Threads(1).submit(action).result(2 * self.timeout)
+
+
+def _is_offline() -> bool:
+    return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+
+
+def _not_cached(url: Url) -> DataError:
+    return DataError(
+        f"{url.text} is not in the cache, and HF_HUB_OFFLINE is set. Fetch it first without that, "
+        "with `t2i check`."
+    )

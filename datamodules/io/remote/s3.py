@@ -1,6 +1,6 @@
 """s3://, through the client that s3fs sets up. Its own reads do not say which version they gave."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -8,54 +8,71 @@ from fsspec.asyn import get_loop, sync
 
 from datamodules.errors import DataError
 from datamodules.io.failures import MissingFile
-from datamodules.io.remote.client import Answer, Client, Entries, Piece, body, extent, range_header
+from datamodules.io.remote.client import (
+    Answer,
+    Client,
+    Entries,
+    Piece,
+    Refused,
+    body,
+    extent,
+    range_header,
+)
 from datamodules.io.threads import REQUESTS_AT_ONCE
 from datamodules.io.urls import Url
 from datamodules.io.versions import REMOTE_FOLDER, Status, Version
 
 T = TypeVar("T")
 
-_STATUS_OF = {"RequestTimeout": 408, "ExpiredToken": 403, "InvalidToken": 403}  # S3 says 400
+_STATUS_OF = {  # what these mean. S3 sends them with 400.
+    **dict.fromkeys(("RequestTimeout", "RequestTimeoutException", "PriorRequestNotComplete"), 408),
+    **dict.fromkeys(("ExpiredToken", "InvalidToken"), 403),
+    **dict.fromkeys(("SlowDown", "RequestLimitExceeded", "BandwidthLimitExceeded"), 429),
+    "TooManyRequestsException": 429,
+}
+_FIRST_LOOK_UPS = 3  # of credentials, before it is believed that there are none
 
 
 class S3Client(Client):
-    def status(self, url: Url) -> Status | None:
-        async def head(client: Any, **place: str) -> Status:
-            found = await client.head_object(Key=url.path, **place)
-            return Status(Version.tagged(found["ContentLength"], found.get("ETag")), is_file=True)
+    def __init__(self, options: Mapping[str, Any], retry_seconds: float) -> None:
+        super().__init__(options, retry_seconds)
+        self._was_read: dict[str, Url] = {}  # an object of each bucket
+        self._has_had_answer, self._missed_look_ups = False, 0
 
+    def status(self, url: Url) -> Status | None:
         try:
             if url.path:
-                return self._call("reach", url, head)
+                return self._of_object(url, self._head)
         except MissingFile:
             pass
         try:
-            page = self._page(url, Delimiter="/", MaxKeys=1)
+            pages = self._pages(url, Delimiter="/", MaxKeys=1)
+            is_there = any(page.get("Contents") or page.get("CommonPrefixes") for page in pages)
         except MissingFile:
             return None
-        is_there = page.get("Contents") or page.get("CommonPrefixes") or not url.path
-        return REMOTE_FOLDER if is_there else None
+        except Refused:
+            if url.host in self._was_read:
+                return None
+            raise
+        return REMOTE_FOLDER if is_there or not url.path else None
 
     def entries(self, url: Url, deep: bool) -> tuple[Entries, bool]:
         entries: Entries = {}
-        start, settings = len(_prefix(url)), {} if deep else {"Delimiter": "/"}
-        while True:
-            page = self._page(url, **settings)
+        start = len(_prefix(url))
+        for page in self._pages(url, **{} if deep else {"Delimiter": "/"}):
             for folder in page.get("CommonPrefixes", ()):
                 entries[folder["Prefix"][start:-1]] = REMOTE_FOLDER
             for own in page.get("Contents", ()):
                 name = own["Key"][start:]
                 file = Status(Version.tagged(own["Size"], own.get("ETag")), is_file=True)
                 entries[name.rstrip("/")] = REMOTE_FOLDER if name.endswith("/") else file
-            if not page.get("IsTruncated"):
-                return {name: status for name, status in entries.items() if name}, deep
-            settings["ContinuationToken"] = page["NextContinuationToken"]
+        return {name: status for name, status in entries.items() if name}, deep
 
     def get(self, url: Url, offset: int = 0, length: int = -1, most: int | None = None) -> Piece:
         async def get(client: Any, **place: str) -> Piece:
             place |= {"Range": range_header(offset, length)} if length >= 0 else {}
             try:
-                found = await client.get_object(Key=url.path, **place)
+                found = await client.get_object(**place)
             except client.exceptions.ClientError as error:
                 if error.response["Error"].get("Code") != "InvalidRange":
                     raise
@@ -66,38 +83,91 @@ class S3Client(Client):
             finally:
                 found["Body"].close()
 
-        return self._call("read", url, get)
+        return self._of_object(url, lambda url: self._call("read", url, "GetObject", get))
 
     def put(self, url: Url, file: Path) -> None:
-        files = self.connection(self._file_system)
-        self.request("write", url, lambda: files.put_file(str(file), url.text))
+        def put() -> None:
+            self.connection(self._file_system).put_file(str(file), url.text)
+
+        self.request("write", url, put)
 
     def meaning(self, error: Exception) -> Exception:
         from botocore import exceptions
 
         if isinstance(error, exceptions.ClientError):
             code = error.response.get("Error", {}).get("Code", "")
-            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-            return Answer(_STATUS_OF.get(code, status), code * (code != str(status)))
+            answer = error.response.get("ResponseMetadata", {})
+            status = answer.get("HTTPStatusCode", 500)
+            meant = 429 if "Throttl" in code else _STATUS_OF.get(code, status)
+            return Answer(meant, code * (code != str(status)), answer.get("HTTPHeaders"))
+        if isinstance(error, exceptions.NoCredentialsError):
+            self.disconnect()  # since a client never looks for credentials twice
+            self._missed_look_ups += 1
+            if self._has_had_answer or self._missed_look_ups < _FIRST_LOOK_UPS:
+                return ConnectionError("no credentials were found")
         if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
             return PermissionError('there are no credentials; a public bucket takes {"anon": True}')
         lasting = (exceptions.ParamValidationError, exceptions.ProfileNotFound, exceptions.SSLError)
         return ValueError(str(error)) if isinstance(error, lasting) else error
 
-    def _page(self, url: Url, **settings: Any) -> dict[str, Any]:
-        def page(client: Any, **place: str) -> Awaitable[dict[str, Any]]:
+    def _of_object(self, url: Url, ask: Callable[[Url], T]) -> T:
+        """To credentials that may not list, S3 answers 403 for a key that is not there."""
+        try:
+            answer = ask(url)
+        except Refused:
+            if self._was_read.get(url.host, url) == url or self._may_list(url):
+                raise
+            self._head(self._was_read[url.host])  # it raises if the credentials no longer hold
+            try:
+                return ask(url)
+            except Refused:
+                cause = "no such file, or it is forbidden"
+                raise MissingFile(f"Cannot read {url.text}: {cause}.", cause) from None
+        self._was_read[url.host] = url
+        return answer
+
+    def _may_list(self, url: Url) -> bool:
+        try:
+            return bool(next(self._pages(url, MaxKeys=1)))
+        except Refused:
+            return False
+
+    def _head(self, url: Url) -> Status:
+        found = self._call("reach", url, "HeadObject", lambda s3, **own: s3.head_object(**own))
+        return Status(Version.tagged(found["ContentLength"], found.get("ETag")), is_file=True)
+
+    def _pages(self, url: Url, **settings: Any) -> Iterator[dict[str, Any]]:
+        """A page may be empty, and yet not the last."""
+
+        def ask(client: Any, **place: str) -> Awaitable[dict[str, Any]]:
             return client.list_objects_v2(Prefix=_prefix(url), **settings, **place)
 
-        return self._call("list", url, page)
+        while True:
+            yield (page := self._call("list", url, "ListObjectsV2", ask))
+            if not page.get("IsTruncated"):
+                return
+            settings["ContinuationToken"] = page["NextContinuationToken"]
 
-    def _call(self, verb: str, url: Url, action: Callable[..., Awaitable[T]]) -> T:
-        files = self.connection(self._file_system)
+    def _call(self, verb: str, url: Url, operation: str, action: Callable[..., Awaitable[T]]) -> T:
+        """`action` gets a client, and those of the URL's and the user's arguments that it takes."""
+        if url.query and (not url.version_id or "&" in url.query):
+            raise DataError(f"{url.text}: an s3:// URL takes no query but ?versionId=. Remove it.")
 
-        async def call() -> T:
+        async def call(files: Any) -> T:
             await files.set_session()
-            return await action(await files.get_s3(url.host), Bucket=url.host, **files.req_kw)
+            client = await files.get_s3(url.host)
+            given = {"Bucket": url.host, "Key": url.path, "VersionId": url.version_id}
+            given |= files.req_kw | files.s3_additional_kwargs
+            taken = client.meta.service_model.operation_model(operation).input_shape.members
+            return await action(
+                client, **{n: own for n, own in given.items() if n in taken and own}
+            )
 
-        return self.request(verb, url, lambda: sync(get_loop(), call))
+        answer = self.request(
+            verb, url, lambda: sync(get_loop(), call, self.connection(self._file_system))
+        )
+        self._has_had_answer = True
+        return answer
 
     def _file_system(self) -> Any:
         try:

@@ -12,10 +12,17 @@ import pyarrow as pa
 
 from datamodules.errors import DataError
 from datamodules.io.cache.entries import cached, entry_of
-from datamodules.io.cache.indexes import cached_index, state_of, state_of_many, unbundle
+from datamodules.io.cache.indexes import (
+    cached_index,
+    state_by_content,
+    state_of,
+    state_of_many,
+    unbundle,
+)
 from datamodules.io.failures import while_away
 from datamodules.io.storage import DataPath
 from datamodules.sources.account import Account
+from datamodules.sources.discovery.file_kinds import is_image
 from datamodules.sources.index.containers import FileContainer
 from datamodules.sources.index.embedded import IMAGES, INDEX, EmbeddedImages
 from datamodules.sources.index.mapped import IndexedFile
@@ -68,6 +75,8 @@ def index_folder(folder: Folder, options: ReadOptions) -> IndexedFile:
     def index() -> IndexedFile:
         names = folder.files if root.threads else ["", *folder.files]  # for an empty class folder
         state = state_of_many(list(map(folder.path, names))) + folder.keyed
+        if not root.lists_versions:
+            state += state_by_content([folder.path(n) for n in folder.files if not is_image(n)])
         return cached_index_of(str(root), root, state, partial(images.read, folder), options)
 
     indexed = while_away(index, options.storage.retry_seconds, lambda: not root.exists())

@@ -78,6 +78,11 @@ def _members(shard: tarfile.TarFile, context: ReadContext) -> list[_Member]:
         if found.islnk() or found.issym():
             remedy = "Make the shard again, with tar --dereference --hard-dereference."
             context.info.account.leave_out("links", _shown(found.name, context), remedy=remedy)
+        elif found.issparse():
+            raise DataError(
+                f"{context.name}: {found.name} is a sparse member, whose bytes do not lie in one "
+                "piece. Make the shard again, with GNU tar without --sparse."
+            )
         elif not basename(found.name).startswith(".") and (file := shard.extractfile(found)):
             member, name = _Member(found.name, found.offset_data, found.size), found.name.lower()
             if is_image(name) or name.endswith(f".{options.columns.get('img_path')}"):

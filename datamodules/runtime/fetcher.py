@@ -1,0 +1,121 @@
+"""Turns the steps of a plan into one rank's batches."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+
+from datamodules.datasets.base import Dataset
+from datamodules.datasets.split import LoadedBatch, Split
+from datamodules.errors import DataError
+from datamodules.io.cache.arrays import mark_arrays_used
+from datamodules.io.remote.files import remembering
+from datamodules.load.batch import Batch
+from datamodules.load.collate import Buffers, converted
+from datamodules.load.references import LISTS, gather_references
+from datamodules.plan.steps import Plan, Step
+from datamodules.runtime import ranks
+from datamodules.runtime.bad_records import BadRecordCounter
+from datamodules.runtime.read_ahead import ReadAhead, Task, tasks_with_windows
+from datamodules.runtime.workers import Workers
+
+_MOST_PROCESSES, _MOST_THREADS = 16, 4
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a loader runs."""
+
+    rank: int
+    world_size: int  # of the ranks that get different data
+    cores: int  # this rank's share
+    pin_to: torch.device | None  # the device that batches will be copied to, if pinning helps
+    # What Lightning would cast floats to, on the main thread and out of their pinned memory.
+    float_type: torch.dtype | None = None
+
+
+@dataclass(frozen=True)
+class _LoadStep:
+    """The function that workers run."""
+
+    splits: Mapping[int, Split]
+    rank: int
+    training: bool
+    is_mix: bool
+    read_ahead: ReadAhead
+    float_type: torch.dtype | None
+
+    def __call__(self, task: Task, buffers: Buffers) -> LoadedBatch:
+        step = task.step
+        with remembering(self.read_ahead.take(task, self._fetches) if task.window else None):
+            loaded = self.splits[step.source].load(step, self.rank, self.training, buffers)
+        if self.is_mix:
+            loaded.batch["source"] = torch.full_like(loaded.batch["indices"], step.source)
+        for key, value in loaded.batch.items():
+            if self.float_type and torch.is_tensor(value) and value.is_floating_point():
+                loaded.batch[key] = converted(value, self.float_type, buffers)
+        return loaded
+
+    def _fetches(self, step: Step) -> list[Callable[[], None]]:
+        split = self.splits[step.source]
+        return split.fetches(step, self.rank, self.training) if split.source.is_remote else []
+
+
+class BatchFetcher:
+    """Has workers turn the steps of a plan into this rank's batches."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        splits: Mapping[int, Split],
+        training: bool,
+        placement: Placement,
+        bad_records: BadRecordCounter,
+        deliver: Callable[[Batch, Step], Batch],
+    ) -> None:
+        """`deliver` is applied to each batch, in the consumer's thread."""
+        has_transforms = any(split.augmentation.has_transforms for split in splits.values())
+        self._is_remote = any(split.source.is_remote for split in splits.values())
+        count, processes = dataset.options.num_workers, True
+        if count is None:
+            decodes = any(split.reader.decodes for split in splits.values())
+            processes = has_transforms or decodes or self._is_remote
+            count = min(placement.cores, _MOST_PROCESSES if processes else _MOST_THREADS)
+        self._read_ahead, self._sweeps = ReadAhead(), 0
+        load = _LoadStep(
+            splits, placement.rank, training, dataset.is_mix, self._read_ahead, placement.float_type
+        )
+        self.workers = Workers(load, count, processes, placement.pin_to, not has_transforms)
+        self.bad_records, self.seconds_waited = bad_records, 0.0
+        self._splits, self._knows_ranks = splits, ranks.is_distributed()
+        self.record_count = sum(len(split.records) for split in splits.values())
+        self._deliver, self.placement = deliver, placement
+        self.batch_size = dataset.options.batching(1).of_source(0).batch_size
+        images = [image for split in dataset.splits.all() for image in split.source.fields.images]
+        self._lists = [n for n in LISTS if any(own.is_reference and own.gives(n) for own in images)]
+
+    def close(self) -> None:
+        self.workers.close()
+        self._read_ahead.close()
+
+    def batches(self, plan: Plan) -> Iterator[Batch]:
+        if ranks.place()[1] > 1 and not self._knows_ranks:
+            raise DataError(
+                "This loader was made before the ranks were started, so all of them would get the "
+                "same batches. Pass the DataModule: trainer.fit(model, datamodule=data)."
+            )
+        asked = time.perf_counter()
+        tasks: Iterator[Task] = map(Task, plan)
+        if self._is_remote:
+            self._sweeps += 1
+            tasks = tasks_with_windows(plan, self._sweeps, self.workers.process_count() or 1)
+        results = self.workers.map(tasks)
+        for (batch, problems), step in zip(results, plan, strict=True):
+            self.bad_records.add(self._splits[step.source], step.source, problems)
+            mark_arrays_used()
+            gather_references(batch, self._lists)
+            self.seconds_waited += time.perf_counter() - asked
+            yield self._deliver(cast(Batch, batch), step)
+            asked = time.perf_counter()
