@@ -258,3 +258,18 @@ def make_edits(folder, count, numbers=(1, 2, 0, 3)):
         for k, name in enumerate(row["sources"]):
             noise([n, k, 1], SHAPES[(n + k * n // 2 + n // 5) % 3]).save(folder / name)
     return write_jsonl(folder / "edits.jsonl", rows)
+
+
+def logged(name):
+    """A metric's values in the one run under runs/."""
+    log = np.genfromtxt(next(Path("runs").rglob("metrics.csv")), delimiter=",", names=True)
+    return log[name][~np.isnan(log[name])]
+
+
+def by_step(plan):
+    """The records of each step on all ranks, without padding."""
+    return [step.indices[step.indices >= 0].tolist() for step in plan]
+
+
+def valid_indices(batches):
+    return [index for own in batches for index in own["indices"][own["valid"]].tolist()]

@@ -20,8 +20,8 @@ DDP = {"strategy": "ddp", "devices": 2}
 
 
 def images(**options):
-    options = {"batch_size": 4, "num_workers": 1} | RANDOM | options
-    return dm.ImageTextDataModule("set/train.jsonl", "set/train.jsonl", **options)
+    options = {"batch_size": 4, "num_workers": 1, "max_crop": None} | RANDOM | options
+    return dm.ImageTextDataModule(*["set/train.jsonl"] * 2, test="set/train.jsonl", **options)
 
 
 def every_kind(**options):

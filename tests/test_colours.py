@@ -114,15 +114,13 @@ LEAF = (100, 180, 90)
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF", "WEBP"])
-def test_a_colour_profile_is_applied_only_when_asked(kind):
+def test_a_colour_profile_is_applied_unless_it_is_to_be_ignored(kind):
     content = encoded(
         solid(LEAF), kind, icc_profile=ADOBE, **{"quality": 100} if kind != "TIFF" else {}
     )
-    assert pixels(content, 8)[0, 0].tolist() == pytest.approx(LEAF, abs=2)
+    assert pixels(content, 8, color_profile="ignore")[0, 0].tolist() == pytest.approx(LEAF, abs=2)
     # By the matrices of Adobe RGB and sRGB, red falls below 0 and the others are 181 and 83.
-    assert pixels(content, 8, color_profile="srgb")[0, 0].tolist() == pytest.approx(
-        (0, 181, 83), abs=2
-    )
+    assert pixels(content, 8)[0, 0].tolist() == pytest.approx((0, 181, 83), abs=2)
 
 
 def test_profiles_keep_transparency_and_an_unfit_one_is_ignored():
@@ -140,9 +138,9 @@ def test_check_warns_of_wide_profiles_and_a_store_follows_the_option(t2i):
         problems = json.loads(t2i("check", path, "--json", *flags)[1])["problems"]
         return [p["record"] for p in problems if p["kind"] == "colour profile"]
 
-    assert (warned(), warned("--data.color_profile=srgb")) == ([1], [])
-    t2i("pack", "--data", config(train=path, buckets=8), "--out", "store")
-    config(train=path, buckets=8, color_profile="srgb")
+    assert (warned("--data.color_profile=ignore"), warned()) == ([1], [])
+    t2i("pack", "--data", config(train=path, buckets=8, color_profile="ignore"), "--out", "store")
+    config(train=path, buckets=8)
     assert "1.img: it or its caption has changed" in t2i("check", "store")[1]
     t2i("pack", "--data", "data.yaml", "--out", "store")
     reds = [int(row["images"][0, 0, 0]) for row in records(PackedDataModule("store")).values()]

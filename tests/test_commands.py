@@ -128,8 +128,8 @@ def test_every_demo_layout_is_sound(t2i, demo, name):
 
 
 def test_plan_reports_what_the_loader_delivers_and_decodes_nothing(t2i, manifest, monkeypatch):
-    data = config(train=manifest, buckets=BUCKETS, batch_size=2)
-    batches = epoch(ImageTextDataModule(manifest, buckets=BUCKETS, batch_size=8))
+    data = config(train=manifest, buckets=BUCKETS, batch_size=2, max_crop=None)
+    batches = epoch(ImageTextDataModule(manifest, buckets=BUCKETS, batch_size=8, max_crop=None))
     own = {
         index: row["images"].shape[1:]
         for index, row in records(ImageTextDataModule(manifest, buckets=BUCKETS)).items()

@@ -337,8 +337,9 @@ def test_to_have_the_split_in_the_batch_is_not_to_ask_for_held_out_rows():
 
 
 def test_val_fraction_counts_only_the_records_that_it_divides():
+    assert len(loaded(root := tree(MARKED["CSV"]), val_fraction=1e-9)) == 1
     with pytest.raises(DataError, match="there are 2 records, in 2 groups"):
-        loaded(tree(MARKED["CSV"]), val_fraction=1e-9)
+        loaded(root, val_fraction=1 - 1e-9)
 
 
 @pytest.mark.parametrize("notes", ["{broken", '{"x": "' + "y" * 2**20 + '"}'], ids=len)
@@ -564,8 +565,8 @@ def test_images_whose_decoder_is_not_installed_are_counted(monkeypatch, caplog):
         formats.undecodable_suffixes.cache_clear()
         try:
             assert prompts(root) == ["a"]
-            assert re.search(r"2 with no decoder: b.HEIC, c.jxl.*\[formats\]", caplog.text)
-            with pytest.raises(DataError, match=r"\[formats\]"):
+            assert re.search(r"2 with no decoder: b.HEIC, c.jxl.*pillow-heif", caplog.text)
+            with pytest.raises(DataError, match="pillow-heif"):
                 loaded([{"image": others["b.HEIC"], "text": ""}])
         finally:
             formats.undecodable_suffixes.cache_clear()

@@ -1,15 +1,13 @@
 """The editing families against diffusers itself, live and stored."""
 
 import shutil
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 from datamodules import DataError, EncodeCallback, ImageTextDataModule, PackedDataModule
-from helpers import REPO, config, fit, make_edits
+from helpers import REPO, config, fit, logged, make_edits
 from t2i_tokenizers import Encoder, PipelineEncoder
 from test_encoders import assert_close, batches, pack, three_ways
 
@@ -124,6 +122,5 @@ def test_the_example_trains_on_one_and_two_references(saved, t2i, tmp_path):
         *("--trainer.max_steps=30", "--trainer.log_every_n_steps=1"),
     )
     assert status == 0, output
-    log = np.genfromtxt(next(Path("runs").rglob("metrics.csv")), delimiter=",", names=True)
-    losses = log["loss"][~np.isnan(log["loss"])]
+    losses = logged("loss")
     assert losses[-10:].mean() < losses[:10].mean()

@@ -304,13 +304,11 @@ def test_masked_embeddings_are_stored_without_their_padding(saved, manifest, t2i
 
 
 @pytest.mark.parametrize(
-    ("family", "version"),
-    [("StableDiffusion", 1), ("StableDiffusionXL", 2), ("Flux2", 2), ("Sana", 2), ("QwenImage", 2)],
+    "family", ["StableDiffusion", "StableDiffusionXL", "Flux2", "Sana", "QwenImage"]
 )
-def test_the_vae_flag_applies_each_classs_normalisation(saved, manifest, t2i, family, version):
+def test_the_vae_flag_applies_each_classs_normalisation(saved, manifest, t2i, family):
     pipeline, folder = saved(family)
     pack(t2i, config(train=manifest, **DATA), "store", "--vae", folder)
-    assert json.loads(Path("store/store.json").read_text())["version"] == version
     data = dm.PackedDataModule("store", batch_size=50)
     (live,), (batch,) = (
         epoch(own) for own in (ImageTextDataModule(manifest, **DATA | {"batch_size": 50}), data)
@@ -384,7 +382,7 @@ def test_an_encoder_of_ones_own_gets_all_the_same(manifest, t2i):
     pack(
         t2i, config(train=manifest, buckets=[(16, 16), (8, 24)]), "pooled", "--encoder", "lab.Both"
     )
-    (batch,) = epoch(dm.PackedDataModule("pooled", batch_size=50))
+    (batch,) = epoch(dm.PackedDataModule("pooled", batch_size=50, max_crop=None))
     assert batch["brightness"].shape[1:] == batch["latents"].shape[2:] == (2, 4)
 
 

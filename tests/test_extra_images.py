@@ -209,7 +209,9 @@ def test_a_store_holds_the_target_as_latents_and_a_condition_as_asked(rows, t2i,
     data = config(train=path, **options)
     assert t2i("pack", "--data", data, "--out", "store", "--vae", "vae", *flags)[0] == 0
     live = epoch(ImageTextDataModule(path, **options))
-    for batch, own in zip(epoch(dm.PackedDataModule("store", batch_size=1)), live, strict=True):
+    for batch, own in zip(
+        epoch(dm.PackedDataModule("store", batch_size=1, max_crop=None)), live, strict=True
+    ):
         found = {key for key in batch if key.startswith(("images", "latents"))}
         assert found == {"latents", "images_mask", *keys}
         assert all(torch.equal(batch[key], own[key]) for key in found & own.keys())

@@ -219,13 +219,13 @@ def test_an_image_without_features_does_not_claim_those_of_its_namesake(tmp_path
 
 def test_val_fraction_says_when_it_replaces_the_sets_own_validation(tmp_path, caplog):
     make_features(make_features(tmp_path, 10), 3, split="val")
-    assert len(records(MSCOCOFeatureDataModule(tmp_path, val_fraction=0.5))) == 5
+    assert len(records(MSCOCOFeatureDataModule(tmp_path, val_fraction=0.5))) == 7
     assert "val is not used, since val_fraction is set" in caplog.text
 
 
 def test_a_split_that_val_fraction_replaces_is_not_opened(tmp_path):
     (make_features(tmp_path, 10) / "val").mkdir()
-    assert len(records(MSCOCOFeatureDataModule(tmp_path, val_fraction=0.5))) == 5
+    assert len(records(MSCOCOFeatureDataModule(tmp_path, val_fraction=0.5))) == 7
 
 
 def test_a_resume_notices_embeddings_from_another_encoder(tmp_path):

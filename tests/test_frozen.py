@@ -16,6 +16,7 @@ import t2i_tokenizers
 from datamodules import ImageTextDataModule, MixedDataModule, PackedDataModule, reference
 from datamodules.commands import COMMANDS, STAGES
 from helpers import RANDOM, REPO, Recorder, epoch, fit, records, signatures, sizes_only
+from second_release import with_released_keys
 
 FIXTURES = REPO / "tests/fixtures"
 
@@ -131,13 +132,15 @@ def digest(value):
 def streams(manifest, folder):
     """Each kind of plan, and the draws, for fixed seeds."""
     path = sizes_only(folder, [(100 + n * 37 % 700, 100 + n * 91 % 800) for n in range(1000)])
-    single = ImageTextDataModule(path, batch_size=4, seed=7)
+    single = ImageTextDataModule(path, batch_size=4, seed=7, max_crop=None)
     modules = {
         "buckets": single,
         "pixel budget": ImageTextDataModule(
-            path, buckets=["mar_256", "mar_512"], pixels_per_batch=600_000
+            path, buckets=["mar_256", "mar_512"], pixels_per_batch=600_000, max_crop=None
         ),
-        "mix": MixedDataModule([single, ImageTextDataModule(manifest, batch_size=4)], [0.7, 0.3]),
+        "mix": MixedDataModule(
+            [single, ImageTextDataModule(manifest, batch_size=4, max_crop=None)], [0.7, 0.3]
+        ),
     }
     found = {
         name: digest(
@@ -149,7 +152,11 @@ def streams(manifest, folder):
         ImageTextDataModule(manifest, batch_size=size, val_fraction=0.2, **RANDOM)
         for size in (6, 4)
     )
-    first.setup("fit")
+    start = {"format": "t2i-datamodules", "version": 1, "epoch": 0, "step": 0, "finished": False}
+    fingerprint = json.loads((FIXTURES / "streams.json").read_text())["fingerprint"]
+    first.load_state_dict(
+        start | {"fingerprint": fingerprint, "batching": [6, 1, None], "history": []}
+    )
     batches = [next(iter(first.train_dataloader()))]
     second.load_state_dict(first.state_dict())
     batches += epoch(second)
@@ -196,7 +203,7 @@ def test_a_checkpoint_of_version_1_resumes_where_it_was():
 
 def test_a_store_of_version_2_opens_whole():
     """With extra columns, weighted captions, a mask and a test split."""
-    data = PackedDataModule(FIXTURES / "v2/extras", batch_size=3, num_workers=0)
-    batches = [*epoch(data), *epoch(data), *data.test_dataloader()]
+    data = PackedDataModule(FIXTURES / "v2/extras", batch_size=3, max_crop=None, num_workers=0)
+    batches = [*map(with_released_keys, epoch(data) + epoch(data)), *data.test_dataloader()]
     expected = json.loads((FIXTURES / "v2/extras.json").read_text())
     assert signatures(batches) == expected

@@ -408,7 +408,7 @@ def test_relative_paths_work_from_any_folder(root, monkeypatch):
     data = ImageTextDataModule(LAYOUTS["CSV"](root).relative_to(root.parent), batch_size=2)
     data.setup("fit")
     monkeypatch.chdir("/")
-    assert len(epoch(data)) == 2
+    assert len(epoch(data)) == len(data.plan()) == 3
 
 
 def test_an_unwritable_cache_names_the_remedy(root, monkeypatch):
@@ -483,8 +483,7 @@ def test_the_wrong_datamodule_names_the_right_one(manifest):
         read_pairs(manifest)
 
 
-def test_a_reference_image_is_for_all_pairs_or_none(root):
+def test_a_reference_image_may_be_there_for_some_pairs(root):
     row = {"img_path_win": "0.png", "img_path_lose": "1.png", "prompt": "p"}
     path = write_jsonl(save_images(root) / "p.jsonl", [row, row | {"ref_img_path": "2.png"}])
-    with pytest.raises(DataError, match="line 1: each record needs one reference"):
-        read_pairs(path)
+    assert [len(own["references"]) for own in records(DPOPairDataModule(path)).values()] == [0, 1]

@@ -147,6 +147,13 @@ def test_scale_batch_size_stays_within_the_data_and_the_memory(
     assert flat(model.seen) == indices_of(epoch(images(manifest, batch_size=found)))
 
 
+@pytest.mark.parametrize(("most", "expected"), [(1000, 16), (12, 8)])
+def test_scale_batch_size_is_not_misled_by_short_steps(manifest, demo, most, expected):
+    (model := Tunable()).most = most
+    tuner, data = Tuner(with_tokens(demo, max_epochs=1)), images(manifest, max_crop=0.25)
+    assert tuner.scale_batch_size(model, datamodule=data, steps_per_trial=1) == expected
+
+
 @pytest.mark.parametrize("finder", [BatchSizeFinder, LearningRateFinder])
 def test_finders_as_callbacks_are_followed_by_whole_epochs(manifest, demo, finder):
     if finder is LearningRateFinder and IS_EARLY_LIGHTNING:

@@ -49,7 +49,10 @@ def test_guarantees_of_any_mix(parts, batch_size, world_size, seed):
             for f, n in zip(folders, counts, strict=True)
         ]
         data = MixedDataModule(
-            [ImageTextDataModule(p) for p in paths], weights, batch_size=batch_size, seed=seed
+            [ImageTextDataModule(p, max_crop=None) for p in paths],
+            weights,
+            batch_size=batch_size,
+            seed=seed,
         )
         data.setup("fit")
     uses = [np.zeros(count, int) for count in counts]

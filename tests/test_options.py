@@ -124,14 +124,14 @@ def test_printing_describes_the_data(manifest, tmp_path):
     images, pairs, features, store, mix = map(str, every_kind(manifest, tmp_path))
     assert images.splitlines()[:4] == [
         "ImageTextDataModule",
-        f"  train: 40 records (JSON Lines: images with text) in {manifest}",
-        f"  val: 10 records (JSON Lines: images with text) in {manifest}",
+        f"  train: 41 records (JSON Lines: images with text) in {manifest}",
+        f"  val: 9 records (JSON Lines: images with text) in {manifest}",
         "  buckets: 3 (24x8, 16x16, 8x24)",
     ]
     assert "images_win" in pairs
     assert "9 records (MSCOCO features (U-ViT))" in features
     assert "packed store" in store
-    assert "train 1: 40 records" in mix
+    assert "train 1: 41 records" in mix
     assert "no such file" in str(ImageTextDataModule(tmp_path / "absent"))
 
 

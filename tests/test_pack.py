@@ -185,7 +185,9 @@ def test_pooled_leftovers_are_cropped_to_the_shape_that_they_share(manifest, dem
     pack(data := config(train=manifest, buckets=BUCKETS))
     pack(data, "--vqgan", demo / "vqgan", out="tokens")
     whole, whole_tokens = stored(), stored("tokens")
-    pixels, tokens = (dm.PackedDataModule(root, batch_size=7) for root in ("store", "tokens"))
+    pixels, tokens = (
+        dm.PackedDataModule(root, batch_size=7, max_crop=None) for root in ("store", "tokens")
+    )
     batches = epoch(pixels)
     assert len(batches) == 7
     assert {step.size for step in pixels.plan()} - set(BUCKETS)
@@ -239,7 +241,7 @@ def test_what_goes_stale_is_reported_and_only_that_is_redone(pack, t2i):
     save_vae("vae"), save_clip("clip")
     pack(colours(), *(encoders := ("--vae", "vae", "--text-encoder", "clip")))
     first, before, state = stored(), shards(), dm.PackedDataModule("store").state_dict()
-    assert "would be deleted" in pack("data.yaml", "--vae", "vae", status=1)
+    assert "would lack all" in pack("data.yaml", "--vae", "vae", status=1)
     assert "0 of 4 images and 0 of 5 prompts" in pack("data.yaml", *encoders)
 
     stat = os.stat("red.bmp")
@@ -258,8 +260,9 @@ def test_what_goes_stale_is_reported_and_only_that_is_redone(pack, t2i):
     repack("0 of 4 images and 1 of 5 prompts", "blue.bmp: it or its caption has changed")
     save_vae("vae", seed=1)
     repack("4 of 4 images and 0 of 5 prompts", "weights of the vae")
+    assert len(shards()) > 3
+    pack("data.yaml", *encoders, "--prune")
     assert len(shards()) == 3
-
     config(train="colours.jsonl", buckets=8)
     repack("4 of 4 images and 0 of 5 prompts", "other settings: buckets")
     assert (

@@ -22,7 +22,8 @@ COCO_SHAPES = {
 
 
 def module(folder, sizes, **options):
-    data = ImageTextDataModule(sizes_only(Path(folder), sizes), **options)
+    """With full steps alone. test_max_crop.py has the plans under a limit."""
+    data = ImageTextDataModule(sizes_only(Path(folder), sizes), **{"max_crop": None} | options)
     data.setup("fit")
     return data
 

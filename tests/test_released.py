@@ -23,7 +23,7 @@ def copy(tmp_path):
 def test_a_checkpoint_goes_on_with_the_same_batches(kind):
     found = batches_after(f"checkpoints/{kind}.ckpt", every_kind()[kind])
     for batch, expected in zip(found, torch.load("batches.pt")[kind], strict=True):
-        assert batch.keys() - {"valid"} == expected.keys() - {"valid"}
+        assert batch.keys() - {"valid", "references"} == expected.keys() - {"valid"}
         for key, value in expected.items():
             if torch.is_tensor(value):
                 slack = 1e-6 * key.startswith("latents")  # exp() rounds by the processor
@@ -65,10 +65,11 @@ def test_packing_a_store_again_encodes_nothing(t2i, name):
     assert shards() == before
 
     then, now = (json.loads((root / name / "store.json").read_text()) for root in (FIXTURE, Path()))
-    for key in ("shards", "roles", "encoders", "preprocessing", "latent_scale"):
+    assert set(now["shards"]) == set(then["shards"])
+    for key in ("roles", "encoders", "preprocessing", "latent_scale"):
         assert now[key] == then[key]
-    for split, entry in then["splits"].items():
-        assert now["splits"][split]["digest"] == entry["digest"]
+    for split, entry in then["splits"].items():  # unless the hold-out now goes by key
+        assert now["splits"][split]["digest"] == entry["digest"] or "val_fraction" in PACKS[name][1]
     assert now["recipe"]["settings"].items() >= then["recipe"]["settings"].items()
     sources = [each["recipe"]["source"] for each in (now, then)]
     assert sources[0]["name"] == sources[1]["name"]

@@ -94,7 +94,7 @@ def test_any_other_fsspec_url_works(demo):
 
 def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
-    with pytest.raises(DataError, match=r"t2i-datamodules\[s3\]"):
+    with pytest.raises(DataError, match=r"pip install s3fs"):
         ImageTextDataModule(
             "s3://x/y", storage_options={"endpoint_url": "http://127.0.0.1:1"}
         ).setup()
@@ -213,7 +213,7 @@ def test_index_dir_spares_other_nodes_and_runs_the_reading(t2i, http, s3, where,
     def sent_to_a_new_node():
         monkeypatch.setenv("T2I_CACHE_DIR", uuid.uuid4().hex)
         http.log.clear()
-        assert len(ImageTextDataModule(**options).plan()) == 10
+        assert len(ImageTextDataModule(**options).plan()) == 11
         return http.sent()
 
     assert sent_to_a_new_node() <= 6

@@ -25,7 +25,7 @@ from helpers import (
     write_jsonl,
 )
 
-# 50 records in batches of 8 make 6 steps; every run below is three epochs long.
+# With no crop limit, 50 records in batches of 8 make 6 steps; every run below is three epochs long.
 SETTINGS = {
     "plain": {"max_epochs": 3},
     "max_steps": {"max_steps": 18},
@@ -44,7 +44,9 @@ SETTINGS = {
 
 def images(manifest, **options):
     return ImageTextDataModule(
-        manifest, manifest, **{"batch_size": 8, "num_workers": 0} | RANDOM | options
+        manifest,
+        manifest,
+        **{"batch_size": 8, "num_workers": 0, "max_crop": None} | RANDOM | options,
     )
 
 

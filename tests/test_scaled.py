@@ -29,7 +29,9 @@ def test_real_photos_are_close_to_pillows(shared, tmp_path, buckets):
     paths = sorted((shared / "photos").glob("*.jpg"))
     rows = [{"img_path": str(path), "prompt": ""} for path in paths]
     manifest = write_jsonl(tmp_path / "set.jsonl", rows)
-    found = records(ImageTextDataModule(manifest, buckets=buckets, decode="scaled")).values()
+    found = records(
+        ImageTextDataModule(manifest, buckets=buckets, decode="scaled", color_profile="ignore")
+    ).values()
     scores = [
         psnr(row["images"], plain_recipe(path, tuple(row["images"].shape[1:])))
         for path, row in zip(paths, found, strict=True)

@@ -60,5 +60,5 @@ def test_a_loader_of_ones_own_takes_its_state():
     (data := every_kind()["val_fraction"]).setup("fit")
     loader = data.train_dataloader()
     loader.load_state_dict(torch.load("checkpoints/val_fraction.ckpt")["ImageTextDataModule"])
-    found = signatures(map(with_released_keys, loader))
+    found = signatures(with_released_keys(data.on_after_batch_transfer(own)) for own in loader)
     assert found and found == expected("val_fraction")[0]["trained"][STOP:][: len(found)]

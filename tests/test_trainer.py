@@ -30,7 +30,9 @@ def images(manifest, **options):
 
 @pytest.mark.parametrize("stage", ["validate", "test", "predict"])
 def test_each_record_is_evaluated_once(manifest, stage):
-    getattr(trainer(), stage)(model := Recorder(), datamodule=images(manifest, num_workers=1))
+    getattr(trainer(), stage)(
+        model := Recorder(), datamodule=images(manifest, test=manifest, num_workers=1)
+    )
     assert sorted(model.evaluated) == list(range(50))
 
 
@@ -77,7 +79,9 @@ def test_pairs_are_tokenized_in_every_stage(manifest, demo, stage):
     pairs = manifest.parent / "pairs.jsonl"
     callback = VQGANTokenizationCallback(demo / "vqgan", keep_images=False)
     own = trainer(max_steps=1, limit_val_batches=int(stage != "fit"), callbacks=[callback])
-    getattr(own, stage)(model := Recorder(), datamodule=DPOPairDataModule(pairs, pairs, buckets=16))
+    getattr(own, stage)(
+        model := Recorder(), datamodule=DPOPairDataModule(pairs, pairs, test=pairs, buckets=16)
+    )
     assert (
         model.last["image_tokens_win"].shape[1:]
         == model.last["image_tokens_lose"].shape[1:]

@@ -124,19 +124,22 @@ def flux_transformer():
     )
 
 
-def sdxl_unet():
+def unet(cross_attention_dim=16, **more):
     return D.UNet2DConditionModel(
         block_out_channels=(16, 16),
         norm_num_groups=4,
         layers_per_block=1,
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
         up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
-        cross_attention_dim=32,
-        addition_embed_type="text_time",
-        addition_time_embed_dim=4,
-        projection_class_embeddings_input_dim=6 * 4 + 16,
+        cross_attention_dim=cross_attention_dim,
         sample_size=8,
+        **more,
     )
+
+
+def sdxl_unet():
+    times = {"addition_embed_type": "text_time", "addition_time_embed_dim": 4}
+    return unet(32, projection_class_embeddings_input_dim=6 * 4 + 16, **times)
 
 
 def text(*models_and_lengths):
@@ -151,7 +154,14 @@ def projected():
 
 
 FAMILIES = {
-    "StableDiffusion": lambda: text((clip(), 24)) | {"vae": kl()},
+    "StableDiffusion": lambda: (
+        text((clip(), 24))
+        | {
+            "vae": kl(),
+            "unet": unet(),
+            "scheduler": D.DDIMScheduler(steps_offset=1, clip_sample=False),
+        }
+    ),
     "StableDiffusionXL": lambda: (
         text((clip(), 24), projected())
         | {"vae": kl(latents_mean=[0.1, -0.2, 0.3, 0], latents_std=[0.2, 0.3, 0.1, 0.2])}

@@ -68,7 +68,8 @@ class EncodeCallback(Callback):
     def encode_batch(self, batch: Any) -> None:
         # Batches of other loaders have no draws of their own.
         trainer = self._trainer
-        draws = batch.get(DRAWS) or ((trainer.global_step, trainer.global_rank) if trainer else ())
+        own_draws = (trainer.global_step, trainer.global_rank, None) if trainer else (None,)
+        draws = batch.get(DRAWS) or own_draws
         inputs, added, encoded = with_reference_keys(batch), dict[str, torch.Tensor](), []
         for part in self._parts:
             if PIXELS.name in part.takes:
@@ -123,7 +124,7 @@ class EncodeCallback(Callback):
         return [suffix for suffix in own if suffix not in done]
 
     def _encoded_images(
-        self, part: Encoder, batch: Any, suffix: str, draws: tuple[int, ...]
+        self, part: Encoder, batch: Any, suffix: str, draws: tuple[Any, ...]
     ) -> dict[str, torch.Tensor]:
         images = _in_float32(batch[PIXELS.name + suffix])
         chunks = images.split(self.chunk_size or len(images))
@@ -131,8 +132,10 @@ class EncodeCallback(Callback):
         outputs = {name: torch.cat([result[name] for result in results]) for name in part.gives}
         if (moments := outputs.get(MOMENTS.name)) is not None:
             scaling, mean = part.latent_scaling or LatentScaling(), moments.chunk(2, dim=1)[0]
-            records = batch.get("indices", torch.arange(len(mean), device=mean.device))
-            noise = normal_noise(key_of(*draws, "noise" + suffix), records, mean[0].numel())
+            *purpose, rows = draws
+            if rows is None:
+                rows = batch.get("indices", torch.arange(len(mean), device=mean.device))
+            noise = normal_noise(key_of(*purpose, "noise" + suffix), rows, mean[0].numel())
             noise = noise.view(mean.shape) * is_sampled(suffix, scaling)
             outputs["latents"] = scaling.sample(moments, noise)
         return {name + suffix: value for name, value in outputs.items()}

@@ -1,7 +1,6 @@
 """What all datasets share: their common options, their splits and their plan."""
 
 import copy
-import hashlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -16,8 +15,10 @@ import pyarrow as pa
 import torch
 
 from datamodules.datasets.dealing import MAX_CROP, for_training
+from datamodules.datasets.fingerprint import fingerprint_of
 from datamodules.datasets.options import HasOptions, with_options
 from datamodules.datasets.released import ReleasedRules, as_of_now, released_rules
+from datamodules.datasets.repeats import with_repeats
 from datamodules.datasets.selection import SourceSplits, divided, without_excluded, without_leaks
 from datamodules.datasets.split import Split
 from datamodules.datasets.stream import TrainingStream
@@ -31,8 +32,9 @@ from datamodules.load.context import Augmentation
 from datamodules.load.readers.base import Reader
 from datamodules.plan.batching import Batching
 from datamodules.plan.dealing import Records
-from datamodules.plan.position import CAPTIONS, EXTRA, FORMS, Fingerprint, differences, is_state
-from datamodules.plan.references import RecordsOfManyForms
+from datamodules.plan.groups import GroupedSchedule
+from datamodules.plan.position import Fingerprint, differences, is_state
+from datamodules.plan.rows import LARGEST_GROUP, MOST_REPEATS
 from datamodules.plan.schedules import Schedule, SingleSchedule
 from datamodules.plan.steps import Plan
 from datamodules.sources.exclude import read_list
@@ -46,6 +48,7 @@ _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "batch_size": (Integral, lambda n: n > 0, "a whole number above 0"),
     "num_workers": (Integral, lambda n: n >= 0, "None, or 0 or more"),
     "replication": (Integral, lambda n: n > 0, "a whole number above 0"),
+    "group_size": (Integral, lambda n: 0 < n <= LARGEST_GROUP, f"from 1 to {LARGEST_GROUP}"),
     "seed": (Integral, lambda n: True, "a whole number"),
     "null_text_ratio": (Real, lambda share: 0 <= share <= 1, "from 0 to 1"),
     "null_reference_ratio": (Real, lambda share: 0 <= share <= 1, "from 0 to 1"),
@@ -67,6 +70,9 @@ class Options(HasOptions):
         num_workers: Worker processes for each rank. None chooses; 0 loads in the main process.
         seed: Decides the order, crops, flips, captions, text dropout and latent noise.
         null_text_ratio: The share of training prompts replaced by the empty one.
+        repeats: How often a record comes in an epoch: a number, or a column. Fractions work.
+        balance: A column. Each of its values gets an equal share of an epoch.
+        group_size: Each record fills this many rows in a row, as GRPO needs.
         val_fraction: The share of the training data held out for validation.
         max_bad_fraction: The share of unreadable records past which the job stops.
         exclude: Files to leave out: a list of names, or a file with one on each line.
@@ -82,6 +88,9 @@ class Options(HasOptions):
     num_workers: int | None = None
     seed: int = 0
     null_text_ratio: float = 0.0
+    repeats: float | str | None = None
+    balance: str | None = None
+    group_size: int | None = None
     val_fraction: float = 0.0
     max_bad_fraction: float = 0.01
     exclude: str | Path | Sequence[str | Path] | None = None
@@ -100,6 +109,12 @@ class Options(HasOptions):
             require(sound, name, value, wanted)
             if isinstance(value, Integral):  # numpy's would not load with weights_only=True
                 setattr(self, name, int(value))
+        is_count = isinstance(self.repeats, Real) and 0 < float(self.repeats) <= MOST_REPEATS
+        is_count |= isinstance(self.repeats, str | None)
+        require(
+            is_count, "repeats", self.repeats, f"a column, or above 0 and up to {MOST_REPEATS:,}"
+        )
+        require(isinstance(self.balance, str | None), "balance", self.balance, "a column")
         is_dict = isinstance(self.storage_options, Mapping | None)
         require(is_dict, "storage_options", type(self.storage_options), "a dict")
         change = self.on_data_change
@@ -144,6 +159,7 @@ class Dataset(ABC):
     def __init__(self, options: Options) -> None:
         self.options = options
         self.released: list[ReleasedRules] | None = None  # for each source
+        self.keeps_all = False  # no record may be left out as an epoch's remainder
 
     @property
     def sources(self) -> Sequence["Dataset"]:
@@ -206,6 +222,18 @@ class Dataset(ABC):
 
     @property
     def schedule(self) -> Schedule:
+        schedule, size = self._schedule_of_records(), self.options.group_size
+        if size is None:
+            return schedule
+        batching = self.options.batching(1)
+        if batching.pixels_per_batch or batching.by_source:
+            raise DataError(
+                "group_size needs one batch_size for all steps. Leave out pixels_per_batch, and "
+                "in a mix, set its batch_size and use weights."
+            )
+        return GroupedSchedule(schedule.sources, schedule.seed, schedule, size)
+
+    def _schedule_of_records(self) -> Schedule:
         return SingleSchedule([self.splits.for_training().records], self.options.seed)
 
     def plan(self, epoch: int, world_size: int) -> Plan:
@@ -226,14 +254,19 @@ class Dataset(ABC):
     @cached_property
     def fingerprint(self) -> Fingerprint:
         """What a checkpoint must have been made with. Its keys are part of the stored format."""
-        return {**_fingerprint(list(self.splits.train.values())), "seed": self.options.seed}
+        groups = {"group_size": size} if (size := self.options.group_size) else {}
+        return {
+            **fingerprint_of(list(self.splits.train.values())),
+            "seed": self.options.seed,
+            **groups,
+        }
 
     def identity(self) -> Fingerprint:
         """What all ranks must agree on."""
         named = {
             f"{title} {name}": value
             for title, splits in (("validation", self.splits.val), ("test", self.splits.test))
-            for name, value in _fingerprint(list(splits.values())).items()
+            for name, value in fingerprint_of(list(splits.values())).items()
         }
         return {
             **self.fingerprint,
@@ -342,15 +375,17 @@ class Dataset(ABC):
 
 
 def _finished(dataset: Dataset, splits: SourceSplits) -> SourceSplits:
+    if splits.train:
+        options = dataset.options
+        splits = splits._replace(train=with_repeats(splits.train, options.repeats, options.balance))
     train, val, test = (
         split
         and replace(split, records=replace(split.records, indices=shared(split.records.indices)))
         for split in splits
     )
     if train:
-        records = for_training(
-            train.records, train.source, dataset.max_crop, bool(dataset.released)
-        )
+        records = replace(train.records, keeps_all=train.records.keeps_all or dataset.keeps_all)
+        records = for_training(records, train.source, dataset.max_crop, bool(dataset.released))
         if train.augmentation.null_reference_ratio and records.forms is None:
             raise DataError(
                 f"{train.source.name} has no references for null_reference_ratio to drop. "
@@ -369,34 +404,3 @@ def embeddings_of(texts: Sequence[Text], length: int | None = None) -> torch.Ten
     embeddings = np.empty((len(rows), *padded_shape(rows, length)), np.float32)
     copy_rows(embeddings, rows, is_ragged=True)
     return torch.from_numpy(embeddings)
-
-
-def _fingerprint(splits: Sequence[Split]) -> dict[str, str]:
-    """All that the plan takes from these splits, and nothing that depends on where they lie."""
-
-    def digest(*parts: bytes | memoryview) -> str:
-        return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
-
-    def entries(split: Split) -> tuple[str, ...]:
-        records = split.records
-        return (
-            str(len(records)),
-            digest(split.source.digest.encode(), records.indices.data),
-            " ".join(f"{height}x{width}" for height, width in records.sizes),
-            digest(records.bucket_ids(records.indices).data),
-        )
-
-    names = ("records", CAPTIONS, "buckets", "bucket of each record")
-    rows = list(map(entries, splits))
-    found = {name: " + ".join(row[n] for row in rows) for n, name in enumerate(names)}
-    limits = [split.records.max_crop for split in splits]
-    if any(limit is not None for limit in limits):
-        found["max_crop"] = " + ".join(map(str, limits))
-    if many := [own.records for own in splits if isinstance(own.records, RecordsOfManyForms)]:
-        forms = [records.forms for records in many if records.forms]
-        found[FORMS] = digest(
-            *(array.tobytes() for own in forms for array in (own.table, own.form_of))
-        )
-    for name, value in (entry for split in splits for entry in split.source.extra_digests.items()):
-        found[EXTRA + name] = f"{found.get(EXTRA + name, '')} {value}".strip()
-    return found

@@ -22,10 +22,11 @@ def for_training(
     values = {field.name: getattr(records, field.name) for field in fields(records)}
     is_limited = max_crop is not None and (as_released or len(records.sizes) > 1)
     has_many_forms = records.forms is not None and len(records.forms.table) > 1
-    if is_limited or has_many_forms:
+    if is_limited or has_many_forms or records.keeps_all:
         values["extremes"] = _extremes(records, source)
     if max_crop is not None and is_limited:
         values["max_crop"] = float(max_crop)
+    if is_limited or records.keeps_all:
         records = (UnpaddedRecords if as_released else CropLimitedRecords)(**values)
     return RecordsOfManyForms(**values, ignoring_forms=records) if has_many_forms else records
 

@@ -12,8 +12,8 @@ from datamodules.sources.account import Account, LeftOut
 def describe(dataset: Dataset) -> str:
     lines = [f"{name}: {describe_split(split)}" for name, split in dataset.named_splits.items()]
     first, options = dataset.first_split, dataset.options
-    pixels = options.batching(1).pixels_per_batch
-    batches = f"{pixels:,} pixels" if pixels else f"{options.batch_size} records"
+    share = options.batching(1).share
+    batches = share if "pixels" in share else f"{share} records"
     if sizes := first.records.sizes:
         shown = [f"{height}x{width}" for height, width in sizes]
         shown = shown if len(shown) <= 4 else [shown[0], "...", shown[-1]]

@@ -1,5 +1,6 @@
 """Images that are decoded as they are needed: with text, or in preference pairs."""
 
+from contextlib import suppress
 from dataclasses import KW_ONLY, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,12 +21,11 @@ from datamodules.plan.batching import Batching
 from datamodules.plan.buckets import Buckets, BucketSpec
 from datamodules.plan.dealing import BucketedRecords
 from datamodules.sources.discovery.opening import open_images, remote_shards
-from datamodules.sources.filters import parse_filters
-from datamodules.sources.images import SIDES, ImageSource
+from datamodules.sources.images import ImageSource
 from datamodules.sources.index.building import FileToIndex
 from datamodules.sources.index.mapped import IndexedFile
 from datamodules.sources.reading import ReadOptions
-from datamodules.sources.wanted import parse_extra_images, parse_prompt_columns, parse_references
+from datamodules.sources.wanted import parse_extra_images, parse_references
 
 _CHOICES: dict[str, tuple[str | None, ...]] = {
     "crop": ("center", "random"),
@@ -62,7 +62,6 @@ class ImageOptions(TableOptions):
         null_reference_ratio: The share of training records that come without their references.
         extra_images: Conditions and masks, as {name: column}, or {name: a dict with "column" or
             "pattern", and perhaps "kind" and "stretch"}.
-        prompt_columns: Caption columns to choose among, as {column: weight}.
         image_transform: A function (images, context) -> images, or its path, for after the crop.
     """
 
@@ -86,7 +85,6 @@ class ImageOptions(TableOptions):
     reference_buckets: BucketSpec | None = None
     null_reference_ratio: float = 0.0
     extra_images: dict[str, Any] | None = None
-    prompt_columns: dict[str, float] | None = None
     image_transform: Any = None
 
     def __post_init__(self) -> None:
@@ -101,7 +99,6 @@ class ImageOptions(TableOptions):
         Buckets.parse(self.reference_buckets or self.buckets)
         parse_references(self.references)
         parse_extra_images(self.extra_images)
-        parse_prompt_columns(self.prompt_columns)
 
     def open_dataset(self) -> Dataset:
         return ImageDataset(self)
@@ -121,7 +118,14 @@ class ImageDataset(TableDataset):
     def open_source(self, option: str, split: str | None = None) -> ImageSource:
         """Indexes the value of `train`, `val` or `test`: by default, the split of that name."""
         data, reading = getattr(self.options, option), self._reading(split or option)
-        return open_images(data, self.options.image_root, reading)
+        captions_are_joined = self._wanted.prompts and not reading.wanted.prompts
+        if not captions_are_joined or reading.pairs or reading.layout:
+            return open_images(data, self.options.image_root, reading)
+        with suppress(DataError):  # as it is read without the join, whose index may be there
+            source = open_images(data, self.options.image_root, reading)
+            if "without a caption" not in source.account.counts:
+                return source
+        return open_images(data, self.options.image_root, replace(reading, layout="uncaptioned"))
 
     def remote_shards(self) -> list[FileToIndex]:
         found = (
@@ -132,7 +136,7 @@ class ImageDataset(TableDataset):
     def unused_split(self, name: str) -> Split:
         """One that lies beside the first split, and that no option asks for."""
         source = self.open_source(self._given[0], name)
-        source.apply(parse_filters(self.options.filters))
+        self._join_and_filter(source)
         splits = without_excluded(SourceSplits(self._bucketed(source)), self.excluded, quiet=True)
         self.complete(splits)
         assert splits.train is not None
@@ -145,7 +149,7 @@ class ImageDataset(TableDataset):
         self._refuse_idle_options([own for source in sources.values() for own in source.indexes])
         for source in sources.values():
             source.label_like(sources[given[0]])
-            source.apply(parse_filters(self.options.filters))
+            self._join_and_filter(source)
         splits = (
             self._bucketed(sources[name]) if name in given else None for name in Splits._fields
         )
@@ -170,12 +174,11 @@ class ImageDataset(TableDataset):
             )
 
     def _reading(self, split: str) -> ReadOptions:
-        options, reading = self.options, self._read_options(split, own_columns=SIDES)
+        options, reading = self.options, self._read_options(split)
         wanted = replace(
             reading.wanted,
             images=parse_extra_images(options.extra_images),
             references=parse_references(options.references),
-            prompts=parse_prompt_columns(options.prompt_columns),
         )
         return replace(
             reading,
@@ -183,6 +186,7 @@ class ImageDataset(TableDataset):
             wanted=wanted,
             layout=options.layout,
             caption_lines=options.caption_lines,
+            expands_repeats=bool(self.released),
             obeys_split_column=split != "train" and self._is_train_too(split) and not self.released,
         )
 

@@ -1,10 +1,11 @@
 """Several datasets in one stream."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import KW_ONLY
 from functools import cached_property
 from itertools import combinations
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from datamodules.datasets.selection import SourceSplits
 from datamodules.datasets.split import Split
 from datamodules.errors import DataError, require
 from datamodules.load.batch import is_mask
+from datamodules.plan.batching import Batching
+from datamodules.plan.fixed_rows import FixedRowsSchedule
 from datamodules.plan.mixing import MixedSchedule
 from datamodules.plan.position import Fingerprint
 from datamodules.plan.schedules import Schedule
@@ -28,6 +31,8 @@ _PASSED_ON = (
     "val_fraction",
     "max_bad_fraction",
     "exclude",
+    "repeats",
+    "balance",
     "retry_seconds",
     "storage_options",
     "index_dir",
@@ -36,20 +41,22 @@ _PASSED_ON = (
 
 @with_options
 class MixOptions(Options):
-    """Sources by weight. Each batch comes from one of them, and `batch["source"]` says which.
+    """Sources by weight or by rows. `batch["source"]` says which one each row is from.
 
     The mix's seed and workers apply to all. null_text_ratio, val_fraction, max_bad_fraction,
-    exclude and the storage's options are each source's own, unless they are set here.
+    exclude, repeats, balance and the storage's options are each source's own, unless set here.
 
     Args:
         sources: DataModules whose batches have the same keys.
-        weights: Their shares of the steps, on any scale.
-        batch_size: Records in a batch, on each rank. By default, that of the sources.
+        weights: Their shares of the steps, on any scale. Each batch is from one source.
+        rows: In place of weights: the rows that each source has in every batch, on each rank.
+        batch_size: Records in a batch, on each rank. By default, each source's own.
     """
 
     sources: Sequence[Options]
-    weights: Sequence[float]
+    weights: Sequence[float] | None = None
     _: KW_ONLY
+    rows: Sequence[int] | None = None
     batch_size: int | None = None  # type: ignore[assignment]
     null_text_ratio: float | None = None  # type: ignore[assignment]
     val_fraction: float | None = None  # type: ignore[assignment]
@@ -61,15 +68,34 @@ class MixOptions(Options):
         for source in self.sources:
             simple = isinstance(source, Options) and not isinstance(source, MixOptions)
             require(simple, "Each source", source, "a DataModule of this package, and no mix")
-            pixels = source.batching(1).pixels_per_batch
-            require(pixels is None, "In a mix, pixels_per_batch", pixels, "unset, for equal shares")
-        positive = all(0 < weight < math.inf for weight in self.weights)
-        matching = positive and 0 < len(self.sources) == len(self.weights)
-        require(matching, "weights", self.weights, "a number above 0 for each source")
-        if self.batch_size is None:
-            sizes = {source.batch_size for source in self.sources}
-            require(len(sizes) == 1, "batch_size", None, f"set, since the sources' are {sizes}")
-            self.batch_size = sizes.pop()
+        if (self.weights is None) == (self.rows is None):
+            raise DataError("A mix needs either weights or rows, with a number for each source.")
+        name, shares = ("rows", self.rows) if self.weights is None else ("weights", self.weights)
+        kind, wanted = (Integral, "a whole number") if name == "rows" else (Real, "a number")
+        is_sound = isinstance(shares, Sized) and 0 < len(self.sources) == len(shares)
+        is_sound = is_sound and all(isinstance(own, kind) and 0 < own < math.inf for own in shares)  # type: ignore[operator, union-attr]
+        require(is_sound, name, shares, f"{wanted} above 0 for each source")
+        if self.rows is not None:
+            wanted = f"left out, or the sum of rows, {sum(self.rows)}"
+            require(
+                self.batch_size in (None, sum(self.rows)), "batch_size", self.batch_size, wanted
+            )
+        elif self.batch_size is None and len({own.batching(1) for own in self.sources}) == 1:
+            self.batch_size = self.sources[0].batch_size
+        if self.group_size is None:
+            sizes = {source.group_size for source in self.sources}
+            require(len(sizes) == 1, "group_size", None, f"set, since the sources' are {sizes}")
+            self.group_size = sizes.pop()
+
+    def batching(self, world_size: int) -> Batching:
+        if self.rows is not None:
+            by_rows = tuple((int(count), None) for count in self.rows)
+            return Batching(int(sum(self.rows)), world_size, None, by_rows)
+        own = (source.batching(1) for source in self.sources)
+        sizes = tuple((self.batch_size or each.batch_size, each.pixels_per_batch) for each in own)
+        if len(set(sizes)) == 1:
+            return Batching(sizes[0][0], world_size, sizes[0][1])
+        return Batching(sizes[0][0], world_size, None, sizes)
 
     def open_dataset(self) -> Dataset:
         return MixDataset(self)
@@ -103,7 +129,9 @@ class MixDataset(Dataset):
     def sources(self) -> list[Dataset]:
         values = self.options.option_values()
         shared = {name: values[name] for name in _PASSED_ON if values[name] is not None}
-        return [source.snapshot(**shared).open_dataset() for source in self.options.sources]
+        sources = [source.snapshot(**shared).open_dataset() for source in self.options.sources]
+        sources[0].keeps_all = self.options.rows is not None
+        return sources
 
     @property
     def tests_on_validation(self) -> bool:  # type: ignore[override]
@@ -114,15 +142,23 @@ class MixDataset(Dataset):
             source.follow(rules and [rules[number]])
         return super().follow(rules)
 
-    @property
-    def schedule(self) -> Schedule:
+    def _schedule_of_records(self) -> Schedule:
         self.splits.for_training()
         records = [split.records for split in self.splits.train.values()]
-        return MixedSchedule(records, self.options.seed, self.options.weights)
+        if self.options.weights is not None:
+            return MixedSchedule(records, self.options.seed, self.options.weights)
+        forms = [own.forms for own in records]
+        if any(own and len(own.table) > 1 for own in forms) or len(set(map(bool, forms))) > 1:
+            raise DataError(
+                "With rows, all records must agree in the number and shapes of their references. "
+                "Use weights, or one reference_buckets size."
+            )
+        return FixedRowsSchedule(records, self.options.seed)
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        weights = self.options.weights
+        if (weights := self.options.weights) is None:
+            return {**super().fingerprint, "weights": "by rows"}
         shares = [round(weight / sum(weights), 9) for weight in weights]
         return {**super().fingerprint, "weights": " + ".join(map(str, shares))}
 

@@ -11,7 +11,6 @@ from datamodules.datasets.text import TableDataset, TableOptions
 from datamodules.errors import require
 from datamodules.load.readers.prompts import PromptReader
 from datamodules.sources.discovery.opening import open_prompts
-from datamodules.sources.filters import parse_filters
 
 
 @with_options
@@ -34,12 +33,12 @@ class PromptListOptions(TableOptions):
 
 class PromptListDataset(TableDataset):
     options: PromptListOptions
-    evaluates_on_everything = True
+    evaluates_on_everything, filters_on_sizes = True, False
 
     def open_splits(self) -> SourceSplits:
         reading = replace(self._read_options("prompts"), prompts_only=True)
         source = open_prompts(self.options.prompts, reading)
-        source.apply(parse_filters(self.options.filters))
+        self._join_and_filter(source)
         reader = PromptReader(source, self.prompt_tokenizer)
         split = self._split(reader, all_records(source), prompt_transform=self._prompt_transform)
         return SourceSplits(split)

@@ -17,7 +17,7 @@ from datamodules.load.sample import Samples, make_samples, requests_for
 from datamodules.plan.buckets import Buckets, Size
 from datamodules.plan.dealing import BucketedRecords, Records
 from datamodules.plan.draws import bits, key_of
-from datamodules.plan.rows import indices_of
+from datamodules.plan.rows import groups_of, indices_of
 from datamodules.plan.steps import Step
 from datamodules.sources.account import Account
 from datamodules.sources.source import Source
@@ -74,7 +74,7 @@ class Split:
         context = BatchContext(step.size, step.epoch, training, self.augmentation, sizes)
         if forms is None:
             return context
-        first, ratio = step.rows_of(rank)[0][:1], self.augmentation.null_reference_ratio
+        first, ratio = groups_of(step.rows_of(rank)[0][:1]), self.augmentation.null_reference_ratio
         are_dropped = training and ratio and context.draw("references", first)[0] < ratio
         of_references = [] if are_dropped else forms.sizes(int(indices_of(first)[0]), step.size)
         sizes.update(zip(fields.reference_slots, of_references, strict=False))

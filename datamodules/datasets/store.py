@@ -1,9 +1,10 @@
 """A store made by `t2i pack`."""
 
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from datamodules.datasets.base import Dataset, Splits, embeddings_of
@@ -11,7 +12,7 @@ from datamodules.datasets.dealing import MAX_CROP
 from datamodules.datasets.options import with_options
 from datamodules.datasets.selection import SourceSplits, worth_opening
 from datamodules.datasets.split import Split
-from datamodules.datasets.text import PromptDataset, PromptOptions
+from datamodules.datasets.text import ColumnDataset, ColumnOptions
 from datamodules.errors import DataError, require
 from datamodules.imaging.geometry import View
 from datamodules.io.notices import notice
@@ -25,13 +26,15 @@ from datamodules.sources.fields import (
     MOMENTS,
     Text,
 )
-from datamodules.store.reader import Store, StoredSplit
+from datamodules.sources.tables.names import field_of
+from datamodules.store.reader import Store
+from datamodules.store.split import StoredSplit
 from t2i_tokenizers.latents import LatentScaling
 from t2i_tokenizers.prompts import PromptTokenizer
 
 
 @with_options
-class StoreOptions(PromptOptions):
+class StoreOptions(ColumnOptions):
     """Latents, tokens, embeddings or pixels from `t2i pack`, memory-mapped.
 
     Args:
@@ -58,8 +61,9 @@ class StoreOptions(PromptOptions):
         return Batching(self.batch_size, world_size, self.pixels_per_batch)
 
 
-class StoreDataset(PromptDataset):
+class StoreDataset(ColumnDataset):
     options: StoreOptions
+    _can_be_cropped = True  # until a split that has been opened says otherwise
 
     @cached_property
     def store(self) -> Store:
@@ -104,8 +108,7 @@ class StoreDataset(PromptDataset):
     @property
     def max_crop(self) -> float | None:
         """A record is never cropped if one of its arrays would stay whole."""
-        can_be_cropped = StoredSplit(self.store, min(self.store.info.splits)).can_be_cropped
-        return super().max_crop if can_be_cropped or self.released else 0.0
+        return super().max_crop if self._can_be_cropped or self.released else 0.0
 
     def open_splits(self) -> SourceSplits:
         store, options = self.store, self.options
@@ -142,12 +145,20 @@ class StoreDataset(PromptDataset):
     def _stored(self, name: str, hflip: float) -> Split:
         options = self.options
         source = StoredSplit(self.store, name, options.keep_dtype)
-        records = Records(source.records)
+        self._can_be_cropped &= source.can_be_cropped
+        is_encoded = set(source.fields.text_arrays) - {INPUT_IDS, ATTENTION_MASK}
+        if options.prompt_columns:
+            self._check_prompt_columns(bool(is_encoded))
+            source.fields, source.fixed_caption = replace(source.fields, text_arrays=()), 0
+        self._join_and_filter(source)
+        indices = source.records
+        if options.join or options.filters:
+            indices = np.flatnonzero(source.usable()).astype(np.int32)
+        records = Records(indices)
         if buckets := self.store.buckets:
             records = BucketedRecords(
-                source.records, buckets, source.bucket_of, fixed_grids=True, forms=source.forms
+                indices, buckets, source.bucket_of, fixed_grids=True, forms=source.forms
             )
-        is_encoded = set(source.fields.text_arrays) - {INPUT_IDS, ATTENTION_MASK}
         if self._prompt_transform and is_encoded:
             raise DataError(
                 f"{self.store.root} holds text embeddings, which prompt_transform cannot change. "
@@ -158,16 +169,33 @@ class StoreDataset(PromptDataset):
         reader = StoreReader(source, self.prompt_tokenizer)
         return self._split(reader, records, hflip=hflip, prompt_transform=self._prompt_transform)
 
+    def _check_prompt_columns(self, has_embeddings: bool) -> None:
+        if has_embeddings:
+            raise DataError(
+                f"{self.store.root} holds embeddings of its captions, so prompt_columns cannot "
+                "replace those. Give the join to the data that you pack, and pack again, which "
+                "encodes only the new text. Or pack with --only images."
+            )
+        own = [name for name, _ in self._wanted_of_records.prompts]
+        is_sound = len(own) < len(self._wanted.prompts) and [*map(field_of, own)] in (
+            [],
+            ["prompt"],
+        )
+        wanted = 'columns of a joined table, and perhaps "prompt" for the stored captions'
+        require(is_sound, "For a store, prompt_columns", self.options.prompt_columns, wanted)
+
     @cached_property
     def prompt_tokenizer(self) -> PromptTokenizer | None:
-        """Stored ids are of the stored prompts, so a transform needs their tokenizer again."""
+        """Stored ids are of the stored prompts, so new text needs their tokenizer again."""
         ids = self.store.text(0).arrays.get(INPUT_IDS.name)
-        if self.options.tokenizer is not None or not self._prompt_transform or ids is None:
+        has_new_text = self._prompt_transform or self.options.prompt_columns
+        if self.options.tokenizer is not None or not has_new_text or ids is None:
             return super().prompt_tokenizer
         name = self.store.info.recipe.get("source", {}).get("arguments", {}).get("tokenizer")
         if not isinstance(name, str):
             raise DataError(
-                f"{self.store.root} holds token ids, which prompt_transform would make untrue. "
+                f"{self.store.root} holds token ids, which a change to its prompts would make "
+                f"untrue. "
                 "Give the store the tokenizer that made them: tokenizer=..."
             )
         return PromptTokenizer(name, len(ids))

@@ -1,4 +1,4 @@
-"""What images and prompt lists share: captions that are read from tables, and tokenized live."""
+"""What images, prompt lists and stores share: columns, and captions that are tokenized live."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
@@ -8,16 +8,22 @@ from typing import Any
 from datamodules.datasets.base import Dataset, Options
 from datamodules.datasets.options import with_options
 from datamodules.datasets.selection import SourceSplits
-from datamodules.datasets.split import Split
 from datamodules.errors import DataError, require
 from datamodules.io.limits import Limits
 from datamodules.load.batch import is_batch_key
 from datamodules.load.transforms import PromptTransform, load_transform
 from datamodules.sources.filters import parse_filters
+from datamodules.sources.joins import (
+    SideTable,
+    join_all,
+    left_to_the_data,
+    parse_joins,
+    side_tables,
+)
 from datamodules.sources.reading import ReadOptions
-from datamodules.sources.table import TableSource, column_fields
 from datamodules.sources.tables.names import chosen_columns
-from datamodules.sources.wanted import Wanted
+from datamodules.sources.wanted import SOURCE_KEY, Wanted, parse_prompt_columns
+from datamodules.sources.with_columns import SIDES, SourceWithColumns, column_fields
 from t2i_tokenizers.prompts import PromptTokenizer
 
 
@@ -45,26 +51,42 @@ class PromptOptions(Options):
 
 
 @with_options
-class TableOptions(PromptOptions):
+class ColumnOptions(PromptOptions):
     """For data that has columns.
 
     Args:
-        columns: Unusual column names, such as {"prompt": "alt_text"}.
+        join: A side table's columns, as {"table": PATH, "key": COLUMN}, or a list of those.
+        prompt_columns: Caption columns to choose among, as {column: weight}.
         extra_columns: Columns to pass on to the batch: a list, or {batch key: column}.
         filters: Conditions that a record must meet, such as [["aesthetic", ">", 5]].
-        limits: Ceilings to change, such as pixels or line_bytes.
     """
 
     _: KW_ONLY
-    columns: dict[str, str] | None = None
+    join: dict[str, Any] | list[dict[str, Any]] | None = None
+    prompt_columns: dict[str, float] | None = None
     extra_columns: list[str] | dict[str, str] | None = None
     filters: list[Any] | None = None
-    limits: dict[str, int] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _by_key(self.extra_columns)
         parse_filters(self.filters)
+        parse_joins(self.join)
+        parse_prompt_columns(self.prompt_columns)
+
+
+@with_options
+class TableOptions(ColumnOptions):
+    """For data that is read from tables.
+
+    Args:
+        columns: Unusual column names, such as {"prompt": "alt_text"}.
+        limits: Ceilings to change, such as pixels or line_bytes.
+    """
+
+    _: KW_ONLY
+    columns: dict[str, str] | None = None
+    limits: dict[str, int] | None = None
 
 
 class PromptDataset(Dataset):
@@ -82,33 +104,58 @@ class PromptDataset(Dataset):
         return load_transform(self.options.prompt_transform, "prompt_transform")
 
 
-class TableDataset(PromptDataset):
-    options: TableOptions
+class ColumnDataset(PromptDataset):
+    options: ColumnOptions
+    filters_on_sizes = True  # whether a filter's "height" and "width" are the image's own
 
-    def _read_options(self, split: str, own_columns: Sequence[str] = ()) -> ReadOptions:
-        """Filters on `own_columns` need nothing from the table."""
+    @cached_property
+    def _filtered(self) -> frozenset[str]:
+        return frozenset(own.column for each in parse_filters(self.options.filters) for own in each)
+
+    @cached_property
+    def _wanted(self) -> Wanted:
+        """Of the records and of any side tables."""
         options = self.options
-        filtered = {each.column for own in parse_filters(options.filters) for each in own}
-        wanted = {*_by_key(options.extra_columns).values(), *filtered - set(own_columns)}
-        return ReadOptions(
-            split=split,
-            columns=chosen_columns(options.columns),
-            limits=Limits.parse(options.limits),
-            wanted=Wanted(tuple(sorted(wanted))),
-            storage=self._storage,
-            filtered=frozenset(filtered),
-        )
+        columns = {*_by_key(options.extra_columns).values()}
+        columns |= self._filtered - set(SIDES if self.filters_on_sizes else ())
+        columns |= {name for name in (options.repeats, options.balance) if isinstance(name, str)}
+        return Wanted(tuple(sorted(columns)), prompts=parse_prompt_columns(options.prompt_columns))
+
+    @cached_property
+    def _side_tables(self) -> list[SideTable]:
+        limits = Limits.parse(self.options.option_values().get("limits"))
+        reading = ReadOptions(limits=limits, storage=self._storage)
+        return side_tables(parse_joins(self.options.join), self._wanted, reading)
+
+    @property
+    def _wanted_of_records(self) -> Wanted:
+        return left_to_the_data(self._wanted, self._side_tables, [SOURCE_KEY])
+
+    def _join_and_filter(self, source: SourceWithColumns) -> None:
+        join_all(source, self._side_tables, self._wanted.prompts)
+        source.apply(parse_filters(self.options.filters))
 
     def complete(self, splits: SourceSplits) -> None:
         """Only records that are used need a value in each extra column."""
         used = [split for split in splits if split]
-        fields = column_fields(_by_key(self.options.extra_columns), _tables_of(used))
-        for split, source in zip(used, _tables_of(used), strict=True):
+        sources = [split.source for split in used if isinstance(split.source, SourceWithColumns)]
+        fields = column_fields(_by_key(self.options.extra_columns), sources)
+        for split, source in zip(used, sources, strict=True):
             source.declare_columns(fields, split.records.indices)
 
 
-def _tables_of(splits: list[Split]) -> list[TableSource]:
-    return [split.source for split in splits if isinstance(split.source, TableSource)]
+class TableDataset(ColumnDataset):
+    options: TableOptions
+
+    def _read_options(self, split: str) -> ReadOptions:
+        return ReadOptions(
+            split=split,
+            columns=chosen_columns(self.options.columns),
+            limits=Limits.parse(self.options.limits),
+            wanted=self._wanted_of_records,
+            storage=self._storage,
+            filtered=self._filtered,
+        )
 
 
 def _by_key(given: Any) -> dict[str, str]:

@@ -51,11 +51,14 @@ class Batch(TypedDict, total=False):
 
     indices: Tensor  # int64 (B,): the record delivered, by its position in the source
     source: Tensor  # int64 (B,): in a mix, the source's position in `sources`
+    groups: Tensor  # int64 (B,), with group_size: equal for the rows of one group
+    seeds: Tensor  # int64 (B,), with group_size: for each row, and new in each epoch
+    group_seeds: Tensor  # int64 (B,), with group_size: for each group, and new in each epoch
     # bool (B,): False for a row that only evens out the ranks, and in validation an unreadable one
     valid: Tensor
 
 
-# (seed, epoch), which key a record's latent noise. It is there only until an encoder has used it.
+# (seed, epoch, rows or None), which key the latent noise. It is there until an encoder has used it.
 DRAWS = "_draws"
 
 

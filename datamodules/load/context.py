@@ -16,6 +16,7 @@ from datamodules.imaging.geometry import View
 from datamodules.load.transforms import ImageTransform, PromptTransform
 from datamodules.plan.buckets import Size
 from datamodules.plan.draws import key_of, uniform
+from datamodules.plan.rows import groups_of
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class BatchContext:
 
     def choices(self, rows: np.ndarray) -> Choices:
         """For a whole batch at once, which is far cheaper than for each row by itself."""
+        rows = groups_of(rows)  # the rows of a group are one sample
         draw = partial(self.draw, rows=rows)
 
         def happens(purpose: str, probability: float) -> list[bool]:

@@ -22,6 +22,7 @@ from datamodules.errors import DataError, require
 from datamodules.io.notices import notice
 from datamodules.io.urls import hide_in_options
 from datamodules.load.batch import DRAWS, Batch, image_suffixes, is_mask
+from datamodules.load.rows import rows_if_repeated
 from datamodules.modules.hyperparameters import as_plain, refuse_left_out
 from datamodules.modules.loaders import LightningTrainLoader, TrialLoader
 from datamodules.modules.progress import (
@@ -121,12 +122,14 @@ class BaseDataModule(Options, LightningDataModule):
             self._encoders = [
                 each for each in callbacks_of(self.trainer, object) if _is_encoder(each)
             ]
-            pixels = dataset.options.batching(1).pixels_per_batch
-            if pixels and callbacks_of(self.trainer, BatchSizeFinder):
+            batching = dataset.options.batching(1)
+            if (batching.pixels_per_batch or batching.by_source) and callbacks_of(
+                self.trainer, BatchSizeFinder
+            ):
                 raise DataError(
-                    "scale_batch_size changes batch_size, which pixels_per_batch replaces. Run it "
-                    "without that, on your largest bucket alone, and multiply its result by the "
-                    "bucket's pixels."
+                    "scale_batch_size changes batch_size, which pixels_per_batch or a mix "
+                    "replaces. Run it without that, on your largest bucket alone, and multiply its "
+                    "result by the bucket's pixels."
                 )
         if self.trainer and self._is_fitting():
             TrainerProgress.attach(self.trainer, self._stream, self._go_on_from)
@@ -278,7 +281,7 @@ class BaseDataModule(Options, LightningDataModule):
         loaders = [
             EvalLoader(
                 self._fetcher({source: split}, training=False),
-                split.records.in_order(batching).marked(source=source),
+                split.records.in_order(batching.of_source(source)).marked(source=source),
             )
             for source, split in splits.items()
         ]
@@ -292,16 +295,16 @@ class BaseDataModule(Options, LightningDataModule):
             training,
             placement,
             self._bad_records,
-            partial(self._deliver, dataset.options.seed),
+            partial(self._deliver, dataset.options.seed, placement.rank),
         )
         self._fetchers.add(fetcher)
         return fetcher
 
-    def _deliver(self, seed: int, batch: Batch, step: Step) -> Batch:
+    def _deliver(self, seed: int, rank: int, batch: Batch, step: Step) -> Batch:
         if self.trainer is None or not self._is_running():
             return batch
         if any(encoder.needs_draws for encoder in self._encoders):
-            batch[DRAWS] = (seed, step.epoch)  # type: ignore[literal-required]
+            batch[DRAWS] = (seed, step.epoch, rows_if_repeated(batch, step, rank))  # type: ignore[literal-required]
         return as_for_a_step(self.trainer, batch) if step_takes_iterator(self.trainer) else batch
 
     def _placement(self) -> Placement:

@@ -115,7 +115,7 @@ class PackedDataModule(_WithStores, _WithTokenizer, StoreOptions):
 
 
 class MixedDataModule(_WithStores, _WithTokenizer, MixOptions):
-    """Sources by weight. Each batch comes from one of them, and `batch["source"]` says which.
+    """Sources by weight or by rows. `batch["source"]` says which one each row is from.
 
     `latent_shape` and its like are those of the first source that has them.
     """

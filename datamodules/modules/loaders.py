@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import Trainer
 
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError
 from datamodules.load.batch import Batch
 from datamodules.modules.progress import has_ended_cleanly, is_cycled_by
+from datamodules.plan.position import Position
+from datamodules.plan.steps import Plan
 from datamodules.runtime.fetcher import BatchFetcher
 from datamodules.runtime.loaders import TrainLoader
 from datamodules.runtime.progress import OwnProgress
@@ -46,6 +49,11 @@ class TrialLoader(TrainLoader):
         super().__init__(fetcher, stream, OwnProgress(stream))
         self._trainer = trainer
 
+    def _steps_from(self, start: Position) -> Plan:
+        """The longest ones first, since a short step says nothing of the memory that is needed."""
+        plan = super()._steps_from(start)
+        return plan[np.argsort(-plan.table["length"], kind="stable")]
+
     def record_count(self) -> int:
         """The finder doubles the batch size until it is this or more, which would be too far.
 
@@ -53,10 +61,11 @@ class TrialLoader(TrainLoader):
         """
         batching = self.stream.batching
         if has_ended_cleanly(self._trainer):
+            doubled = replace(batching, batch_size=2 * batching.batch_size)
             try:
-                self.stream.schedule.step_count(
-                    replace(batching, batch_size=2 * batching.batch_size)
-                )
+                longest = self.stream.schedule.epoch(0, doubled).table["length"].max()
             except DataError:
+                longest = 0
+            if longest < doubled.global_batch:
                 return batching.batch_size
         return super().record_count() + 1  # after a failed trial, it must be free to go down

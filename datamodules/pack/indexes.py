@@ -60,6 +60,7 @@ class Indexer:
             references=items.references,
             reference_buckets=items.reference_buckets,
             text_sees_references=items.text_sees_references,
+            has_repeats=any(own.source.repeats() is not None for own in items.splits.values()),
             has_weights=items.first.source.has_weights,
             arrays=sorted({key for own in items.encoders for key in own.gives} - _OF_VERSION_1),
             latent_form={
@@ -75,6 +76,7 @@ class Indexer:
         split, digest = self.items.splits[name], hashlib.sha256()
         groups, files = split.source.groups(), split.source.files()
         keys, (group_keys,) = split.source.keys(), holdout_keys([split.source])
+        names, repeats = split.source.source_keys(), split.source.repeats()
         by_name = dict(
             zip((image.name for image in split.source.fields.images), files, strict=False)
         )
@@ -92,6 +94,8 @@ class Indexer:
                     "bucket": split.alone(index).bucket,
                     "group": groups[index],
                     "key": keys[index],
+                    "source_key": names[index].as_py(),
+                    "repeats": 1 if repeats is None else repeats[index],
                     "group_key": group_keys[index],
                     "shards": list(map(self._number, places)),
                     "rows": [place.row for place in places],

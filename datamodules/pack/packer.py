@@ -32,6 +32,9 @@ from datamodules.store.writer import StoreWriter
 
 log = logging.getLogger(__name__)
 
+_NOT_STORED: dict[str, object] = {"max_crop": MAX_CROP, "null_reference_ratio": 0.0}
+_NOT_STORED |= dict.fromkeys(("repeats", "balance", "group_size"))
+
 
 def pack(
     dataset: Dataset,
@@ -133,8 +136,9 @@ def _fill(
             "The captions are stored as prompt_transform gives them with training=False. For "
             "augmented ones, add --caption-variants N."
         )
-    if items.dataset.options.option_values().get("max_crop", MAX_CROP) != MAX_CROP and not quiet:
-        log.info("max_crop is not stored: set it for the store too.")
+    for name, default in _NOT_STORED.items():
+        if items.dataset.options.option_values().get(name, default) != default and not quiet:
+            log.info(f"{name} is not stored: set it for the store too.")
     group.post("stored", stored_items(writer, group.share(writer.files("shards")), quiet))
     tasks = group.share(hashing_tasks(items))
     group.post("hashed", hash_records(items, tasks, maker.threads, quiet))

@@ -13,6 +13,7 @@ import torch
 from datamodules.datasets.base import Dataset, Options
 from datamodules.datasets.features import JDBOptions, MSCOCOOptions
 from datamodules.datasets.images import ImageOptions, PairOptions
+from datamodules.datasets.released import ReleasedRules
 from datamodules.datasets.split import Split
 from datamodules.errors import BadRecord, DataError, gist
 from datamodules.io.files.configs import data_section
@@ -21,7 +22,8 @@ from datamodules.pack.encoders import Settings
 from datamodules.pack.hashing import hash_records, hashing_tasks
 from datamodules.pack.items import EXTRAS, DatasetItems
 from datamodules.runtime.cores import core_count
-from datamodules.store.reader import Store, StoredSplit
+from datamodules.store.reader import Store
+from datamodules.store.split import StoredSplit
 
 # A store is data, so it may name only these, and never a class path.
 _SOURCES: dict[str, type[Options]] = {
@@ -64,6 +66,10 @@ def changes(store: Store, dataset: Dataset | None = None) -> Iterator[Change]:
         folder = Path(str(store.root)).resolve() / recipe["folder"]
         with contextlib.chdir(folder if folder.is_dir() else "."):
             dataset = dataset or _source(recipe.get("source"))
+            if info.version < 3:  # as it was held out, repeated and coloured then
+                arguments = recipe.get("source", {}).get("arguments", {})
+                rules = ReleasedRules(None, arguments.get("color_profile", "ignore"))
+                dataset = dataset.options.open_dataset().follow([rules])
             items = DatasetItems(dataset, Settings(**recipe["settings"]), torch.device("cpu"))
             extras = items.hash_record(EXTRAS, 0)["texts"]
     except (KeyError, TypeError) as error:

@@ -1,6 +1,7 @@
 """How many records a step holds."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,18 +11,35 @@ from datamodules.plan.buckets import Buckets
 
 @dataclass(frozen=True)
 class Batching:
-    """Checkpoints hold these fields as a list, in this order."""
-
     batch_size: int
     world_size: int = 1
     pixels_per_batch: int | None = None
+    # In a mix whose sources differ: (batch_size, pixels_per_batch) of each.
+    by_source: tuple[tuple[int, int | None], ...] = ()
+
+    @classmethod
+    def from_list(cls, values: list[Any]) -> "Batching":
+        by_source = tuple(map(tuple, values[3])) if values[3:] else ()
+        return cls(values[0], values[1], values[2], by_source)
+
+    def as_list(self) -> list[Any]:
+        by_source = list(map(list, self.by_source))
+        return [self.batch_size, self.world_size, self.pixels_per_batch, by_source]
 
     def __str__(self) -> str:
-        share = f"{self.pixels_per_batch} pixels" if self.pixels_per_batch else self.batch_size
-        return f"{share} x {self.world_size} ranks"
+        return f"{self.share} x {self.world_size} ranks"
+
+    @property
+    def share(self) -> str:
+        """What one rank's batch holds."""
+        sizes = self.by_source or [(self.batch_size, self.pixels_per_batch)]
+        return " and ".join(f"{pixels} pixels" if pixels else str(size) for size, pixels in sizes)
 
     def of_source(self, source: int) -> "Batching":
-        return self
+        if not self.by_source:
+            return self
+        batch_size, pixels_per_batch = self.by_source[source]
+        return Batching(batch_size, self.world_size, pixels_per_batch)
 
     @property
     def global_batch(self) -> int:

@@ -10,7 +10,9 @@ from datamodules.plan.buckets import Buckets, Size
 from datamodules.plan.draws import key_of, permutation
 from datamodules.plan.forms import Forms
 from datamodules.plan.quotas import step_quotas
+from datamodules.plan.repeats import Repeats
 from datamodules.plan.rows import PADDING, indices_of
+from datamodules.plan.spreading import spread
 from datamodules.plan.steps import Plan, cut_into_steps, join
 
 _BLOCK = 4096  # records
@@ -23,6 +25,9 @@ class Records:
     indices: np.ndarray  # positions in the source, ascending
     forms: Forms | None = field(default=None, kw_only=True)  # where records have references
     max_crop: float | None = field(default=None, kw_only=True)
+    repeats: Repeats | None = field(default=None, kw_only=True)
+    # If so, what remains of an epoch goes into a short step, and is not left out.
+    keeps_all: bool = field(default=False, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -51,7 +56,7 @@ class Records:
     @property
     def has_full_steps(self) -> bool:
         """Whether every training step holds a whole global batch."""
-        return True
+        return not self.keeps_all
 
     def same_steps(self, one: Batching, other: Batching) -> bool:
         return np.array_equal(self.global_batches(one), self.global_batches(other))
@@ -59,8 +64,17 @@ class Records:
     def step_count(self, batching: Batching) -> int:
         """The number of training steps, which is the same in every epoch."""
         if batching not in self._step_counts:
-            self._step_counts[batching] = self.steps_for(self.indices, batching)
+            counts = [
+                self.steps_for(self.rows(epoch), batching) for epoch in self._sampled_epochs()
+            ]
+            spare = len(set(counts)) > 1 and max(counts) < len(self.rows(0))
+            self._step_counts[batching] = max(counts) + spare
         return self._step_counts[batching]
+
+    def _sampled_epochs(self) -> range:
+        """Fractions of repeats go to other buckets in each epoch, which may need other steps."""
+        is_steady = not self.repeats or not self.repeats.has_fractions
+        return range(1 if is_steady else min(64, max(2, 2_000_000 // len(self))))
 
     @cached_property
     def _step_counts(self) -> dict[Batching, int]:
@@ -68,15 +82,16 @@ class Records:
 
     def steps_for(self, rows: np.ndarray, batching: Batching) -> int:
         """The number of steps that `deal` makes of these rows."""
-        return len(rows) // batching.global_batch
+        steps, rest = divmod(len(rows), batching.global_batch)
+        return steps + (self.keeps_all and rest > 0)
 
     def rows(self, epoch: int) -> np.ndarray:
         """What an epoch is dealt from, ascending by record."""
-        return self.indices
+        return self.repeats.rows(self.indices, epoch) if self.repeats else self.indices
 
-    def shuffle(self, rows: np.ndarray, key: int) -> np.ndarray:
-        """The order in which rows are taken."""
-        return permutation(key, len(rows))
+    def kinds(self, rows: np.ndarray, batching: Batching) -> np.ndarray:
+        """A number that rows share if they may trade places in a plan of just these rows."""
+        return self.bucket_ids(rows)
 
     def counts_of(self, rows: np.ndarray) -> np.ndarray:
         """For each bucket id."""
@@ -87,13 +102,21 @@ class Records:
         )
 
     def deal(self, indices: np.ndarray, batching: Batching, key: int) -> Plan:
-        """Shuffles `indices` into training steps, leaving out less than one global batch."""
+        """Shuffles `indices` into training steps, leaving out less than a global batch."""
         plan = self._fill_steps(indices, batching, key)
+        if self.repeats and len(plan):
+            kinds = np.zeros(len(plan.rows), np.int64)
+            kinds[plan.rows != PADDING] = self.kinds(plan.rows[plan.rows != PADDING], batching)
+            rows, order = spread(plan, kinds, key)
+            return self._steps(rows, plan.table["bucket"], plan.table["length"], plan.world_size)[
+                order
+            ]
         return plan[permutation(key_of(key, "steps"), len(plan))]
 
     def whole_pass(self, number: int, batching: Batching, key: int) -> Plan:
         """One epoch's rows, in `step_count` steps."""
-        return self.deal(self.rows(number), batching, key)
+        plan = self.deal(self.rows(number), batching, key)
+        return plan.with_steps(self.step_count(batching), keeps_ranks=self.forms is not None)
 
     def in_order(self, batching: Batching) -> Plan:
         """Steps that hold every record once, in its own bucket, padded to even out the ranks."""
@@ -116,9 +139,9 @@ class Records:
         return np.split(indices[order], np.flatnonzero(np.diff(forms[order])) + 1)
 
     def _fill_steps(self, indices: np.ndarray, batching: Batching, key: int) -> Plan:
-        count = len(indices) // batching.global_batch
-        lengths = np.full(count, batching.global_batch)
-        shuffled = indices.take(self.shuffle(indices, key))[: lengths.sum()]
+        count, size = self.steps_for(indices, batching), batching.global_batch
+        lengths = np.minimum(size, len(indices) - size * np.arange(count))
+        shuffled = indices.take(permutation(key, len(indices)))[: lengths.sum()]
         return self._steps(shuffled, np.zeros(count, int), lengths, batching.world_size)
 
     def _steps(
@@ -219,7 +242,7 @@ class BucketedRecords(Records):
     def _shuffled(
         self, key: int, rows: np.ndarray, ids: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        order = self.shuffle(rows, key)
+        order = permutation(key, len(rows))
         return rows.take(order), ids.take(order)
 
 

@@ -19,22 +19,27 @@ import numpy as np
 from datamodules.errors import DataError
 from datamodules.plan.batching import Batching
 from datamodules.plan.draws import key_of, permutation
-from datamodules.plan.schedules import Schedule, interleave, steps_in
+from datamodules.plan.schedules import DealtSchedule, interleave, steps_in
 from datamodules.plan.steps import Plan, join
 
 
 @dataclass(frozen=True, eq=False)
-class MixedSchedule(Schedule):
+class MixedSchedule(DealtSchedule):
     weights: Sequence[float]
 
     def step_count(self, batching: Batching) -> int:
-        return sum(steps_in(own, batching, f"Source {n}") for n, own in enumerate(self.sources))
+        return sum(
+            steps_in(own, batching.of_source(n), f"Source {n}")
+            for n, own in enumerate(self.sources)
+        )
 
     def epoch(self, epoch: int, batching: Batching) -> Plan:
         plans = []
         for source, share in enumerate(self._shares(batching)):
-            line = self._steps if self.sources[source].has_full_steps else self._whole_passes
-            steps = line(source, epoch * share, (epoch + 1) * share, batching)
+            own = batching.of_source(source)
+            is_even = self.sources[source].has_full_steps and own.pixels_per_batch is None
+            line = self._steps if is_even else self._whole_passes
+            steps = line(source, epoch * share, (epoch + 1) * share, own)
             plans.append(steps.marked(source=source))
         return interleave(plans, key_of(self.seed, epoch, "mix"))
 
@@ -77,7 +82,7 @@ class MixedSchedule(Schedule):
         return join(plans)[start - steps_before : stop - steps_before]
 
     def _whole_passes(self, source: int, start: int, stop: int, batching: Batching) -> Plan:
-        """The same for a source that has short steps, and so no tail."""
+        """Steps `start` to `stop` of a source whose steps differ in length. It has no tails."""
         records = self.sources[source]
         length, plans = records.step_count(batching), []
         for number in range(start // length, (stop - 1) // length + 1):

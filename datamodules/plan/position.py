@@ -1,7 +1,7 @@
 """Where a run is in its data, and how checkpoints hold that."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,8 +51,8 @@ def write_state(position: Position, batching: Batching, fingerprint: Fingerprint
         "epoch": position.epoch,
         "step": position.step,
         "finished": position.finished,
-        "batching": list(astuple(batching)),
-        "history": [[list(astuple(part.batching)), part.stop] for part in position.history],
+        "batching": batching.as_list(),
+        "history": [[part.batching.as_list(), part.stop] for part in position.history],
         "carried": None
         if position.carried is None
         else list(map(counts_as_text, position.carried)),
@@ -65,10 +65,12 @@ def read_state(state: Mapping[str, Any]) -> tuple[Position, Batching, Fingerprin
             f"The checkpoint's data state is of version {state['version']}, and this release reads "
             f"up to version {VERSION}. Upgrade t2i-datamodules."
         )
-    history = tuple(EpochPart(Batching(*batching), stop) for batching, stop in state["history"])
+    history = tuple(
+        EpochPart(Batching.from_list(batching), stop) for batching, stop in state["history"]
+    )
     carried = list(map(counts_from_text, state["carried"])) if state.get("carried") else None
     position = Position(state["epoch"], state["step"], history, state["finished"], carried)
-    return position, Batching(*state["batching"]), state["fingerprint"]
+    return position, Batching.from_list(state["batching"]), state["fingerprint"]
 
 
 def is_state(value: object) -> bool:

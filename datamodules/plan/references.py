@@ -13,7 +13,7 @@ import numpy as np
 from datamodules.plan.batching import Batching
 from datamodules.plan.dealing import Records, histogram
 from datamodules.plan.draws import key_of, permutation
-from datamodules.plan.rows import PADDING, indices_of
+from datamodules.plan.rows import PADDING, indices_of, places_in_runs
 from datamodules.plan.short_steps import CropLimitedRecords, EqualSteps, Walk, laid_out
 from datamodules.plan.steps import Plan
 
@@ -30,14 +30,14 @@ class RecordsOfManyForms(CropLimitedRecords):
         return one == other
 
     def steps_for(self, rows: np.ndarray, batching: Batching) -> int:
-        kinds, counts = np.unique(self._kinds(rows), return_counts=True)
+        kinds, counts = np.unique(self.kinds(rows, batching), return_counts=True)
         buckets = kinds // self._form_count
         batches = -(-counts // self._rank_batches(batching)[buckets])
         return sum(steps.times for steps in self._layout_of(buckets.repeat(batches), batching))
 
     def _fill_steps(self, rows: np.ndarray, batching: Batching, key: int) -> Plan:
-        rows = rows.take(self.shuffle(rows, key))
-        order = np.argsort(kinds := self._kinds(rows), kind="stable")
+        rows = rows.take(permutation(key, len(rows)))
+        order = np.argsort(kinds := self.kinds(rows, batching), kind="stable")
         rows, kinds = rows[order], kinds[order]
         place = np.arange(len(rows)) - kinds.searchsorted(kinds)
         starts = np.flatnonzero(
@@ -51,10 +51,10 @@ class RecordsOfManyForms(CropLimitedRecords):
         starts, lengths, firsts = starts[batches], lengths[batches], in_step.cumsum() - in_step
         widths = np.maximum.reduceat(lengths, firsts) if len(firsts) else firsts
         places = widths * batching.world_size
-        ranks = np.arange(len(batches)) - firsts.repeat(in_step)
+        ranks = places_in_runs(in_step)
         targets = (places.cumsum() - places).repeat(in_step) + ranks * widths.repeat(in_step)
 
-        within = np.arange(len(rows)) - (lengths.cumsum() - lengths).repeat(lengths)
+        within = places_in_runs(lengths)
         padded = np.full(places.sum(), PADDING, rows.dtype)
         padded[targets.repeat(lengths) + within] = rows[starts.repeat(lengths) + within]
         return self._steps(padded, step_buckets, places, batching.world_size)
@@ -69,7 +69,7 @@ class RecordsOfManyForms(CropLimitedRecords):
         sizes = self.global_batches(batching) // batching.world_size
         return np.concatenate([np.full(len(ids), sizes[ids].min()) for ids in self.buckets.ranges])
 
-    def _kinds(self, rows: np.ndarray) -> np.ndarray:
+    def kinds(self, rows: np.ndarray, batching: Batching) -> np.ndarray:
         """Each row's bucket and form, as one number."""
         assert self.forms is not None
         buckets = self.bucket_ids(rows).astype(np.int64)

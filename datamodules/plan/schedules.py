@@ -29,6 +29,25 @@ class Schedule(ABC):
         """The whole epoch."""
 
     @abstractmethod
+    def same_steps(self, one: Batching, other: Batching) -> bool:
+        """Whether the two batchings give steps of the same rows."""
+
+    @abstractmethod
+    def after(self, position: Position, batching: Batching) -> Plan:
+        """The steps of a position's epoch that follow its last change, or else all of them.
+
+        The last step stands for the epoch's last, so step numbers count back from `step_count`.
+        """
+
+    @abstractmethod
+    def seen(self, position: Position, batching: Batching, lengths: Sequence[int]) -> Seen:
+        """How often each record has come in the position's epoch. `lengths` are the sources'."""
+
+
+class DealtSchedule(Schedule):
+    """Each step is dealt from one source. After a change, what is still due is dealt anew."""
+
+    @abstractmethod
     def _due(self, epoch: int, plan: Plan, source: int) -> np.ndarray:
         """The rows that a source owes the epoch that `plan` is the whole of."""
 
@@ -38,17 +57,15 @@ class Schedule(ABC):
         return rows[occurrences_of(rows) >= seen[indices_of(rows)]]
 
     def same_steps(self, one: Batching, other: Batching) -> bool:
-        return all(records.same_steps(one, other) for records in self.sources)
+        return all(
+            records.same_steps(one.of_source(source), other.of_source(source))
+            for source, records in enumerate(self.sources)
+        )
 
     def after(self, position: Position, batching: Batching) -> Plan:
-        """The steps of a position's epoch that follow its last change, or else all of them.
-
-        The last step stands for the epoch's last, so step numbers count back from `step_count`.
-        """
         return self._parts(position, batching)[-1]
 
     def seen(self, position: Position, batching: Batching, lengths: Sequence[int]) -> Seen:
-        """How often each record has come in the position's epoch. `lengths` are the sources'."""
         counts = [np.zeros(length, np.uint8) for length in lengths]
         counts = counts if position.carried is None else [own.copy() for own in position.carried]
         if not position.step and not position.history:
@@ -93,7 +110,7 @@ class Schedule(ABC):
         ]
 
 
-class SingleSchedule(Schedule):
+class SingleSchedule(DealtSchedule):
     """One source: an epoch is one shuffle of it."""
 
     def step_count(self, batching: Batching) -> int:

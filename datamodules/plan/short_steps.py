@@ -24,6 +24,7 @@ import numpy as np
 
 from datamodules.plan.batching import Batching
 from datamodules.plan.dealing import BucketedRecords, histogram
+from datamodules.plan.draws import permutation
 from datamodules.plan.steps import Plan
 from datamodules.plan.summary import fit
 
@@ -45,12 +46,16 @@ class CropLimitedRecords(BucketedRecords):
     def steps_for(self, rows: np.ndarray, batching: Batching) -> int:
         if self.has_full_steps:
             return super().steps_for(rows, batching)
+        if self.repeats:
+            return sum(steps.times for steps in self._layout_in_pools(rows, batching)[1])
         return sum(steps.times for steps in self.layout(self.counts_of(rows), batching))
 
     @cached_property
     def has_full_steps(self) -> bool:
         """They are if the limit lets any record be pooled anywhere, as with a single bucket."""
         used = np.flatnonzero(self.counts)
+        if self.keeps_all:
+            return False
         if len(used) < 2 and len(self.buckets.sets) == 1:
             return True
         if self.fixed_grids:
@@ -64,12 +69,56 @@ class CropLimitedRecords(BucketedRecords):
 
     def layout(self, counts: np.ndarray, batching: Batching) -> list[EqualSteps]:
         batches = self.global_batches(batching)
-        return without_remainder(Walk(self, counts, batches).joined_steps(), counts, batches)
+        layout = Walk(self, counts, batches).joined_steps()
+        return layout if self.keeps_all else without_remainder(layout, counts, batches)
+
+    def kinds(self, rows: np.ndarray, batching: Batching) -> np.ndarray:
+        pool_of = np.arange(len(self.sizes), dtype=np.uint16)
+        for pool in self._pools(batching):
+            pool_of[list(pool)] = min(pool)
+        return pool_of[self.bucket_ids(rows)]
+
+    def _pools(self, batching: Batching) -> list[Counter[int]]:
+        """Near buckets that are dealt as one, since one has too few records to fill a batch.
+
+        Otherwise its batches would hold several copies of a record.
+        """
+        pools, batches = list[Counter[int]](), self.global_batches(batching)
+        for ids in self.buckets.ranges:
+            pools.append(Counter())
+            for bucket in (bucket for bucket in ids if self.counts[bucket]):
+                alone = Counter({bucket: int(self.counts[bucket])})
+                is_wanted = 0 < pools[-1].total() < batches[bucket]
+                is_wanted |= alone.total() < batches[bucket]
+                if is_wanted and self.host_for(pools[-1] + alone) is not None:
+                    pools[-1] += alone
+                else:
+                    pools.append(alone)
+        return [pool for pool in pools if len(pool) > 1]
+
+    def _layout_in_pools(
+        self, rows: np.ndarray, batching: Batching
+    ) -> tuple[np.ndarray, list[EqualSteps]]:
+        """(`kinds`, a layout whose members are those)."""
+        kinds, layout = self.kinds(rows, batching), list[EqualSteps]()
+        counts, batches = histogram(kinds, len(self.sizes)), self.global_batches(batching)
+        for pool in self._pools(batching):
+            first, host = min(pool), self.host_for(pool) or 0
+            full, rest = divmod(
+                int(counts[first]), size := int(batches[first : max(pool) + 1].min())
+            )
+            layout += [EqualSteps(full, host, Counter({first: size}))] * bool(full)
+            layout += [EqualSteps(1, host, Counter({first: rest}))] * bool(rest)
+            counts[first] = 0
+        return kinds, layout + self.layout(counts, batching)
 
     def _fill_steps(self, rows: np.ndarray, batching: Batching, key: int) -> Plan:
         if self.has_full_steps:
             return super()._fill_steps(rows, batching, key)
-        rows = rows.take(self.shuffle(rows, key))
+        rows = rows.take(permutation(key, len(rows)))
+        if self.repeats:
+            pools = self._layout_in_pools(rows, batching)
+            return self._steps(*laid_out(rows, *pools), batching.world_size)
         ids = self.bucket_ids(rows).astype(np.min_scalar_type(len(self.sizes)))
         layout = self.layout(histogram(ids, len(self.sizes)), batching)
         return self._steps(*laid_out(rows, ids, layout), batching.world_size)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -15,6 +15,7 @@ from datamodules.io.remote.files import remembering
 from datamodules.load.batch import Batch
 from datamodules.load.collate import Buffers, converted
 from datamodules.load.references import LISTS, gather_references
+from datamodules.load.rows import concatenated, group_keys
 from datamodules.plan.steps import Plan, Step
 from datamodules.runtime import ranks
 from datamodules.runtime.bad_records import BadRecordCounter
@@ -46,21 +47,36 @@ class _LoadStep:
     is_mix: bool
     read_ahead: ReadAhead
     float_type: torch.dtype | None
+    group_seed: int | None  # if batches are to have groups and seeds
 
-    def __call__(self, task: Task, buffers: Buffers) -> LoadedBatch:
-        step = task.step
+    def __call__(self, task: Task, buffers: Buffers) -> tuple[dict[str, Any], list[dict[int, str]]]:
+        """(the batch, the problems of each of the step's parts)."""
+        parts = task.step.parts
         with remembering(self.read_ahead.take(task, self._fetches) if task.window else None):
-            loaded = self.splits[step.source].load(step, self.rank, self.training, buffers)
+            loaded = [self._load(part, None if parts[1:] else buffers) for part in parts]
+        batch = (
+            concatenated([own.batch for own in loaded], buffers) if parts[1:] else loaded[0].batch
+        )
+        for key, value in batch.items():
+            if self.float_type and torch.is_tensor(value) and value.is_floating_point():
+                batch[key] = converted(value, self.float_type, buffers)
+        return batch, [own.problems for own in loaded]
+
+    def _load(self, step: Step, buffers: Buffers | None) -> LoadedBatch:
+        loaded = self.splits[step.source].load(step, self.rank, self.training, buffers)
         if self.is_mix:
             loaded.batch["source"] = torch.full_like(loaded.batch["indices"], step.source)
-        for key, value in loaded.batch.items():
-            if self.float_type and torch.is_tensor(value) and value.is_floating_point():
-                loaded.batch[key] = converted(value, self.float_type, buffers)
+        if self.group_seed is not None:
+            loaded.batch.update(group_keys(step, self.rank, self.group_seed, self.is_mix))
         return loaded
 
     def _fetches(self, step: Step) -> list[Callable[[], None]]:
-        split = self.splits[step.source]
-        return split.fetches(step, self.rank, self.training) if split.source.is_remote else []
+        return [
+            fetch
+            for part in step.parts
+            if (split := self.splits[part.source]).source.is_remote
+            for fetch in split.fetches(part, self.rank, self.training)
+        ]
 
 
 class BatchFetcher:
@@ -85,14 +101,20 @@ class BatchFetcher:
             count = min(placement.cores, _MOST_PROCESSES if processes else _MOST_THREADS)
         self._read_ahead, self._sweeps = ReadAhead(), 0
         load = _LoadStep(
-            splits, placement.rank, training, dataset.is_mix, self._read_ahead, placement.float_type
+            splits,
+            placement.rank,
+            training,
+            dataset.is_mix,
+            self._read_ahead,
+            placement.float_type,
+            dataset.options.seed if dataset.options.group_size else None,
         )
         self.workers = Workers(load, count, processes, placement.pin_to, not has_transforms)
         self.bad_records, self.seconds_waited = bad_records, 0.0
         self._splits, self._knows_ranks = splits, ranks.is_distributed()
         self.record_count = sum(len(split.records) for split in splits.values())
         self._deliver, self.placement = deliver, placement
-        self.batch_size = dataset.options.batching(1).of_source(0).batch_size
+        self.batch_size = dataset.options.batching(1).batch_size
         images = [image for split in dataset.splits.all() for image in split.source.fields.images]
         self._lists = [n for n in LISTS if any(own.is_reference and own.gives(n) for own in images)]
 
@@ -113,7 +135,8 @@ class BatchFetcher:
             tasks = tasks_with_windows(plan, self._sweeps, self.workers.process_count() or 1)
         results = self.workers.map(tasks)
         for (batch, problems), step in zip(results, plan, strict=True):
-            self.bad_records.add(self._splits[step.source], step.source, problems)
+            for part, own in zip(step.parts, problems, strict=True):
+                self.bad_records.add(self._splits[part.source], part.source, own)
             mark_arrays_used()
             gather_references(batch, self._lists)
             self.seconds_waited += time.perf_counter() - asked

@@ -9,6 +9,7 @@ from typing import Any
 
 from datamodules.datasets.stream import TrainingStream
 from datamodules.load.batch import Batch
+from datamodules.plan.position import Position
 from datamodules.plan.steps import Plan
 from datamodules.runtime.fetcher import BatchFetcher
 from datamodules.runtime.lookalike import DataLoaderLookalike
@@ -46,10 +47,13 @@ class TrainLoader(DataLoaderLookalike):
         start, length = self.progress.start(self.stream), len(self)
         start = replace(start, step=max(start.step, skip))
         stop = int(min(length, self.progress.limit()))
-        plan = self.stream.rest(start)[: max(0, stop - start.step)]
+        plan = self._steps_from(start)[: max(0, stop - start.step)]
         for step, batch in enumerate(self.fetcher.batches(plan), start.step + 1):
             self.progress.note(replace(start, step=step, finished=step == length))
             yield batch
+
+    def _steps_from(self, start: Position) -> Plan:
+        return self.stream.rest(start)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out. It is the same on every rank."""

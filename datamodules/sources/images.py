@@ -7,6 +7,7 @@ from functools import cached_property, reduce
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from datamodules.errors import DataError
 from datamodules.imaging.headers import Picture
@@ -15,6 +16,7 @@ from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath
 from datamodules.io.witnesses import Witnesses, sampled
 from datamodules.sources.account import Account
+from datamodules.sources.columns import number_values
 from datamodules.sources.fields import (
     DECODED,
     SINGLE,
@@ -22,16 +24,14 @@ from datamodules.sources.fields import (
     ImageField,
     reference_name,
 )
-from datamodules.sources.filters import Condition
 from datamodules.sources.index.containers import Outdated
 from datamodules.sources.index.mapped import FIRST_IMAGE, ImageColumn, IndexedFile
 from datamodules.sources.index.sizes import MISSING, sizes_of
-from datamodules.sources.keys import combined
-from datamodules.sources.table import TableSource, number_values
+from datamodules.sources.keys import combined, hash_of
+from datamodules.sources.table import TableSource
 from datamodules.sources.tables.cells import as_mask
 
 ImageHashes = Callable[[IndexedFile, ImageColumn], Iterator[np.ndarray]]
-SIDES = ("height", "width")  # in filters, these are the image's own
 
 
 class ImageSource(TableSource):
@@ -145,10 +145,24 @@ class ImageSource(TableSource):
     @property
     def extra_digests(self) -> dict[str, str]:
         others = self._columns[len(self.indexes[0].info.targets) :]
-        return (
-            self._digests_of({own.name.removeprefix("extra "): own.name for own in others})
-            | super().extra_digests
-        )
+        return super().extra_digests | {
+            name.removeprefix(
+                "extra "
+            ): f"{hash_of(repr([own.info.digests.get(name) for own in self.indexes])):x}"
+            for name in (column.name for column in others)
+        }
+
+    def repeats(self) -> np.ndarray | None:
+        if not any(indexed.info.has_repeats for indexed in self.indexes):
+            return None
+        return self._filled((own.table["repeats"].to_numpy() for own in self.indexes), np.int32)
+
+    def _source_keys(self) -> Iterator[pa.Array]:
+        for indexed in self.indexes:
+            for refs, keys in zip(
+                indexed.refs().chunks, indexed.table["member_key"].chunks, strict=True
+            ):
+                yield pc.coalesce(keys, indexed.portable_names(refs))
 
     def sizes(self) -> np.ndarray:
         return self._measured[0]
@@ -221,12 +235,6 @@ class ImageSource(TableSource):
         if not any(indexed.info.partial for indexed in self.indexes):
             return np.zeros(len(self), bool)
         return self._measured[1]
-
-    def _records_that_meet(self, condition: Condition) -> np.ndarray:
-        if condition.column not in SIDES:
-            return super()._records_that_meet(condition)
-        sides = np.ascontiguousarray(self.sizes()[:, SIDES.index(condition.column)])
-        return condition.holds(pa.array(sides)) & (sides > 0)
 
 
 def _fields(indexed: IndexedFile) -> Fields:

@@ -55,6 +55,7 @@ class ReadOptions:
     prompts_only: bool = False
     layout: str | None = None
     caption_lines: str = "whole"
+    expands_repeats: bool = False  # kohya's, into a record each, as states of version 1 count them
     undecodable: tuple[str, ...] = field(default_factory=undecodable_suffixes)
     # The cache knows the options by repr(), and these don't change an index.
     storage: Storage = field(default=Storage(), repr=False)
@@ -81,6 +82,7 @@ class IndexInfo:
     paths_digests: dict[str, str] = field(default_factory=dict)  # by column of images
     targets: list[str] = field(default_factory=list)  # the names of those images
     extra_images: dict[str, bool] = field(default_factory=dict)  # by name: whether it is a mask
+    has_repeats: bool = False  # by kohya's folders
     most_references: int = 0  # of one record
     absent_references: list[str] = field(default_factory=list)  # named columns that it lacks
     kinds: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # of the wanted columns

@@ -1,17 +1,19 @@
 """What every source offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from datamodules.errors import DataError
 from datamodules.io.cache.arrays import kept
 from datamodules.sources.account import Account
 from datamodules.sources.fields import Fields
 from datamodules.sources.keys import combined, hashes_of_files
+from datamodules.sources.paths import split_at_last
 
 
 class Source(ABC):
@@ -94,6 +96,32 @@ class Source(ABC):
     def columns(self, index: int) -> dict[str, Any]:
         """The extra columns, by batch key."""
         return {}
+
+    def source_keys(self) -> pa.ChunkedArray:
+        """Each record's name in its data."""
+        return pa.chunked_array(self._source_keys())
+
+    def _source_keys(self) -> Iterator[pa.Array]:
+        for names in self.files()[0].chunks:
+            yield split_at_last(names.cast(pa.string()), "/")[1]
+
+    def repeats(self) -> np.ndarray | None:
+        """For each record, if the data says so itself, as kohya's folders do."""
+        return None
+
+    def numbers_in(self, column: str) -> np.ndarray:
+        """Each record's number in a column, or NaN."""
+        raise self._has_no(column)
+
+    def classes_in(self, column: str, indices: np.ndarray) -> np.ndarray:
+        """For each of these records, a number that those with equal cells in a column share."""
+        raise self._has_no(column)
+
+    def _has_no(self, column: str) -> DataError:
+        return DataError(
+            f'{self.name} has no column "{column}", nor any other. Pack it, and join a table to '
+            f"the store."
+        )
 
     def label(self, index: int) -> int:
         """-1 where there is none."""

@@ -16,7 +16,8 @@ from datamodules.io.urls import is_url
 from datamodules.sources.fields import LOSER, REFERENCE, WINNER
 from datamodules.sources.paths import contains, for_each_distinct, normalized, split_at_last
 
-SOURCE_FILE, SOURCE_ROW = "source_file", "source_row"  # columns that every record has
+# Columns that every record has.
+SOURCE_FILE, SOURCE_ROW, SOURCE_KEY = "source_file", "source_row", "source_key"
 _URL = re.compile(r"(\w+://[^/]*)([^?]*)(\?.*)?")
 _PLACEHOLDER = re.compile(r"\{(stem|name|suffix)\}")
 

@@ -28,3 +28,11 @@ def keys_of_earlier_store(
         return keys
     numbers, firsts = np.unique(groups[records], return_index=True)
     return keys[records[firsts]][numbers.searchsorted(groups)]
+
+
+def names_in_earlier_store(files: pa.ChunkedArray) -> pa.StringArray:
+    """For `source_key`: a shard member's key, or a file's path from the folder that all share."""
+    ends = [end.as_py() for end in pc.min_max(files).values()]
+    folder = posixpath.commonprefix(ends).rpartition("/")[0]
+    names = pc.utf8_slice_codeunits(files, len(folder) + 1).combine_chunks().cast(pa.string())
+    return pc.replace_substring_regex(names, r"^.*\.tar#((?:.*/)?[^./]*)\..*$", r"\1")

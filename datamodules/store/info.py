@@ -29,6 +29,8 @@ RECORDS = pa.schema(
         "group": pa.int32(),
         **dict.fromkeys(("key", "group_key"), pa.uint64()),  # from version 3 on
         "form": pa.list_(pa.int16()),  # from version 3 on
+        "source_key": pa.string(),  # from version 3 on
+        "repeats": pa.int32(),  # from version 3 on
         **dict.fromkeys(("shards", "rows", "prompts"), pa.list_(pa.int32())),
         "files": pa.list_(pa.large_string()),
     }
@@ -62,6 +64,7 @@ class StoreInfo:
     version: int = VERSION
     # From version 3 on:
     references: int | None = None  # how many of `roles` are references
+    has_repeats: bool = False  # by kohya's folders
     reference_buckets: list[list[list[int]]] | None = None  # if they are not the targets'
     # Then a record's prompts are its captions and its own empty one, and again for a flipped copy.
     text_sees_references: bool = False

@@ -14,8 +14,9 @@ from datamodules.errors import DataError
 from datamodules.pack.recipe import changes
 from datamodules.runtime.cores import core_count
 from datamodules.runtime.workers import Workers
-from datamodules.store.reader import DamagedStore, Store, StoredSplit
+from datamodules.store.reader import DamagedStore, Store
 from datamodules.store.shards import is_intact
+from datamodules.store.split import StoredSplit
 from datamodules.tools.duplicates import find_duplicates
 from datamodules.tools.inspection import Inspector
 from datamodules.tools.survey import Problem, SplitSurvey, Survey

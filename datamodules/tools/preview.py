@@ -81,7 +81,7 @@ class Painter:
 
     def sheet(self, dataset: Dataset, steps: list[Named], rank: int) -> Image.Image:
         sheets = []
-        for name, step in steps:
+        for name, step in ((name, part) for name, whole in steps for part in whole.parts):
             split = dataset.splits.train[step.source]
             batch, _ = split.load(step, rank, training=True)
             views = split.context(step, rank, training=True).choices(step.rows_of(rank)[0]).views

@@ -20,6 +20,9 @@ _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 class JSONNumber(str):
     """A number as it was written, so that the caption 1.50 is not turned into 1.5."""
 
+    def __repr__(self) -> str:
+        return str(self)
+
 
 _JSON = json.JSONDecoder(
     parse_int=JSONNumber, parse_float=JSONNumber, parse_constant=JSONNumber, strict=False

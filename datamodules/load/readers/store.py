@@ -8,7 +8,7 @@ from datamodules.load.readers.base import Arrays, ImageRequest, Reader, TextRequ
 from datamodules.plan.buckets import Size
 from datamodules.plan.forms import LIKE_TARGET
 from datamodules.sources.fields import ImageField, Text
-from datamodules.store.reader import StoredSplit
+from datamodules.store.split import StoredSplit
 from t2i_tokenizers.prompts import PromptTokenizer
 
 
@@ -46,6 +46,9 @@ class StoreReader(Reader):
         return found
 
     def texts(self, request: TextRequest) -> Texts:
+        if self.source.joined_captions:
+            wanted = zip(request.indices.tolist(), request.numbers.tolist(), strict=True)
+            return Texts([self.source.captions(index)[number] for index, number in wanted], {})
         return Texts(*self.source.store.texts(self.source.prompts_of(*request)))
 
     def dropped_text(self, index: int, flip: bool) -> Text | None:
@@ -62,6 +65,8 @@ class StoreReader(Reader):
 
     def empty_text(self) -> Text | None:
         store = self.source.store
+        if self.source.joined_captions:
+            return Text("")
         if self._empty is None and store.info.empty_prompt is not None:
             self._empty = store.text(store.info.empty_prompt)
         return self._empty

@@ -31,12 +31,12 @@ from datamodules.sources.tables.pairs import (
     ranked_pairs,
     ranks_of,
 )
-from datamodules.sources.tables.rows import IMAGE, LABEL, MEMBER_KEY, Rows
+from datamodules.sources.tables.rows import IMAGE, LABEL, MEMBER_KEY, REPEATS, Rows
 from datamodules.sources.tables.unused import UnusedImages
 from datamodules.sources.wanted import SOURCE_FILE, SOURCE_ROW
 
-# The index's columns are "number", "captions", "split", "label", "member_key" and "references";
-# "image0" and "image1" for the targets; and these for what the user wants besides.
+# The index's columns are "number", "captions", "split", "label", "repeats", "member_key" and
+# "references"; "image0" and "image1" for the targets; and these for what the user wants besides.
 CELLS, EXTRA_IMAGE, WEIGHTS = "cells of ", "extra image ", "weights"
 
 
@@ -146,6 +146,7 @@ class _Reader:
             "number": pa.array(rows.numbers, pa.int64()),
             "split": pc.if_else(split.are(TEXT, UNTYPED), split.text(), None),  # a number is a fold
             "label": labels.cast(pa.int32()).fill_null(-1),
+            "repeats": columns.named(rows, REPEATS).text().cast(pa.int32()).fill_null(1),
             "member_key": columns.named(rows, MEMBER_KEY).text(),
         }
         if wanted.prompts:

@@ -16,7 +16,7 @@ from datamodules.sources.tables.cells import Cells, PythonCells, cells_of
 # Columns in which a layout gives the image and the captions that it has found by itself.
 IMAGE, CAPTIONS = "(the image)", "(the captions)"
 MEMBER_KEY = "(the key)"  # of a shard's sample
-LABEL = "(the label)"
+LABEL, REPEATS = "(the label)", "(the repeats)"
 ROWS_AT_ONCE, ROWS_WITH_IMAGES = 1 << 15, 128
 
 Row = Mapping[str, Any]
@@ -28,7 +28,7 @@ def plain(name: object) -> str:
     return re.sub(r"[\W_]+", "", str(name).casefold()) if name not in _OF_LAYOUTS else str(name)
 
 
-_OF_LAYOUTS = (IMAGE, CAPTIONS, MEMBER_KEY, LABEL)
+_OF_LAYOUTS = (IMAGE, CAPTIONS, MEMBER_KEY, LABEL, REPEATS)
 
 
 def find_name(names: Iterable[str], wanted: str) -> str | None:

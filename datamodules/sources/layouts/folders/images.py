@@ -27,7 +27,7 @@ from datamodules.sources.layouts.folders.repeats import Repeats, repeats_of
 from datamodules.sources.layouts.siblings import Siblings
 from datamodules.sources.paths import images_like
 from datamodules.sources.reading import Folder, ReadContext
-from datamodules.sources.tables.rows import CAPTIONS, IMAGE, LABEL, Rows, rows_of_dicts
+from datamodules.sources.tables.rows import CAPTIONS, IMAGE, LABEL, REPEATS, Rows, rows_of_dicts
 from datamodules.sources.wanted import SOURCE_FILE, SOURCE_ROW
 
 T = TypeVar("T")
@@ -44,8 +44,12 @@ def read(folder: Folder, context: ReadContext) -> Iterator[Rows]:
     context.refuse_pairs()
     check_record_count(context.name, sum(record.times for record in records))
     rows = zip(records, reader.each(reader.row, records), strict=True)
-    repeated = ((record.number, row) for record, row in rows for _ in range(record.times))
-    yield from rows_of_dicts(repeated, context)
+    if context.options.expands_repeats:
+        numbered = ((record.number, row) for record, row in rows for _ in range(record.times))
+    else:
+        context.info.has_repeats = any(record.times > 1 for record in records)
+        numbered = ((record.number, row | {REPEATS: record.times}) for record, row in rows)
+    yield from rows_of_dicts(numbered, context)
     reader.account_for_rest({record.image for record in records})
 
 

@@ -31,8 +31,8 @@ def test_each_stage_has_its_own_data_also_in_a_mix_and_a_store(tmp_path, t2i):
     assert [scored(stage, only) for stage in ("test", "predict")] == [7, 7]
     with pytest.raises(DataError, match="is test data, and there is no training data"):
         fit(only)
-    with pytest.warns(UserWarning, match="the validation data is scored"):
-        assert scored("test", ImageTextDataModule(val=paths["val"], buckets=8)) == 5
+    with pytest.raises(DataError, match="pass it as test="):
+        scored("test", ImageTextDataModule(val=paths["val"], buckets=8))
     with pytest.raises(DataError, match="Give train, val or test"):
         ImageTextDataModule().setup()
 
