@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         PackedDataModule,
         PromptDataModule,
     )
-
+    from datamodules.modules.staged import StagedDataModule
 __all__ = [
     "Batch",
     "CaptionAugmenter",
@@ -35,6 +35,7 @@ __all__ = [
     "MixedDataModule",
     "PackedDataModule",
     "PromptDataModule",
+    "StagedDataModule",
     "ThroughputCallback",
     "TransformContext",
     "VQGANTokenizationCallback",
@@ -54,6 +55,7 @@ __getattr__ = lazy_exports(
         "MixedDataModule": "modules.kinds",
         "PackedDataModule": "modules.kinds",
         "PromptDataModule": "modules.kinds",
+        "StagedDataModule": "modules.staged",
         "TransformContext": "load.transforms",
         "ThroughputCallback": "callbacks.throughput",
         "VQGANTokenizationCallback": "callbacks.vqgan",

@@ -78,6 +78,8 @@ def test_underscore_members_are_read_only_by_their_own_class():
             "_combined_loader",
             "_iterator",
             "_idx",
+            "_ModeIterator",
+            "_parse_num_batches",
             "_on_before_batch_transfer",
         },
         "datamodules.runtime.torch_private": {

@@ -60,7 +60,11 @@ def rows(*texts):
 
 
 def loaded(train=None, **options):
-    return list(records(ImageTextDataModule(train, buckets=8, **options)).values())
+    """Each record, as often as an epoch has it."""
+    rows = records(data := ImageTextDataModule(train, buckets=8, batch_size=1, **options))
+    is_repeated = (split := data.open_dataset().splits.train.get(0)) and split.records.repeats
+    indices = sorted(step.indices.item() for step in data.plan()) if is_repeated else rows
+    return [rows[index] for index in indices if index in rows]
 
 
 def prompts(train=None, **options):
@@ -214,7 +218,7 @@ def test_what_is_read_and_what_is_said(case, caplog):
         assert [row["prompts"] for row in found] == expected
         assert {row["images"][0, 0, 0].item() for row in found} == {200}
         (line,) = caplog.messages
-        assert line.startswith(f"train: {len(expected)} records")
+        assert line.startswith(f"train: {len({row['indices'].item() for row in found})} records")
         assert said in line if said else "left out" not in line
 
 
@@ -337,7 +341,8 @@ def test_to_have_the_split_in_the_batch_is_not_to_ask_for_held_out_rows():
 
 
 def test_val_fraction_counts_only_the_records_that_it_divides():
-    assert len(loaded(root := tree(MARKED["CSV"]), val_fraction=1e-9)) == 1
+    root = tree(MARKED["CSV"])
+    assert len(loaded(root, val_fraction=1e-9)) == 1
     with pytest.raises(DataError, match="there are 2 records, in 2 groups"):
         loaded(root, val_fraction=1 - 1e-9)
 

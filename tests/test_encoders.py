@@ -382,8 +382,10 @@ def test_an_encoder_of_ones_own_gets_all_the_same(manifest, t2i):
     pack(
         t2i, config(train=manifest, buckets=[(16, 16), (8, 24)]), "pooled", "--encoder", "lab.Both"
     )
-    (batch,) = epoch(dm.PackedDataModule("pooled", batch_size=50, max_crop=None))
-    assert batch["brightness"].shape[1:] == batch["latents"].shape[2:] == (2, 4)
+    pooled = epoch(dm.PackedDataModule("pooled", batch_size=50, max_crop=None))
+    assert all(own["brightness"].shape[1:] == own["latents"].shape[2:] for own in pooled)
+    # "colour" is of the whole image, so nothing is cropped.
+    assert {own["latents"].shape[2:] for own in pooled} == {(4, 4), (2, 6)}
 
 
 def test_encoding_reads_nothing_back_from_the_device():

@@ -13,6 +13,7 @@ import torch
 import webdataset
 from torchvision.datasets import ImageFolder
 
+import datamodules as dm
 from datamodules import DataError, DPOPairDataModule, ImageTextDataModule
 from helpers import encoded, epoch, records, signatures, solid, write_jsonl
 
@@ -231,9 +232,10 @@ def test_kohya_repeats_count_and_stay_on_one_side_of_the_split(root):
     sidecars(root / "3_cat")
     save_images(root / "2_sks dog")
     rows = read(root)
-    assert len(rows) == 20
-    assert [prompt for _, prompt, _ in rows].count("sks dog") == 8
-    assert len(read(root, val_fraction=0.05)) in (2, 3)
+    assert [prompt for _, prompt, _ in rows].count("sks dog") == 4 and len(rows) == 8
+    trained = [own["prompts"] for own in epoch(dm.ImageTextDataModule(root, batch_size=1))]
+    assert (trained.count(["sks dog"]), len(trained)) == (8, 20)
+    assert len(read(root, val_fraction=1e-6)) == 1
 
 
 def test_class_folders_are_labelled_as_in_torchvision(root):

@@ -142,7 +142,7 @@ def test_it_resumes_exactly_and_with_another_batch_size(manifest):
     other = fit(images(manifest, max_crop=0.1, batch_size=3), "a.ckpt", max_epochs=1)
     assert len(set(flat(other.seen))) == len(flat(other.seen)) > 50 - 3
     with pytest.raises(DataError, match=r"max_crop: 0\.1 then, 0\.25 now"):
-        fit(images(manifest), "a.ckpt", max_epochs=2)
+        fit(images(manifest, max_crop=0.25), "a.ckpt", max_epochs=2)
 
 
 def test_in_a_mix_a_source_still_runs_through_all_before_it_repeats(manifest):

@@ -19,7 +19,23 @@ def copy(tmp_path):
     shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+def test_pairs_whose_references_now_keep_their_shape_go_on_with_the_unseen_records():
+    model, data = Recorder(), every_kind()["pairs"]
+    own = trainer(max_epochs=torch.load("checkpoints/pairs.ckpt")["epoch"] + 1, limit_val_batches=0)
+    own.fit(model, datamodule=data, ckpt_path="checkpoints/pairs.ckpt")
+    epoch = [
+        step
+        for step, (n, *_) in zip(model.seen, model.epochs, strict=True)
+        if n == own.max_epochs - 1
+    ]
+    seen = sorted(index for step in epoch for index in {index for index, _ in step})
+    assert (
+        len(model.seen) > STOP
+        and seen == data.open_dataset().splits.train[0].records.indices.tolist()
+    )
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "pairs"])
 def test_a_checkpoint_goes_on_with_the_same_batches(kind):
     found = batches_after(f"checkpoints/{kind}.ckpt", every_kind()[kind])
     for batch, expected in zip(found, torch.load("batches.pt")[kind], strict=True):

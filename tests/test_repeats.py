@@ -109,7 +109,7 @@ def test_each_copy_has_its_own_draws_and_validation_has_none(manifest):
 def test_kohyas_folders_repeat_without_sharing_batches_live_and_packed(t2i):
     (folder := Path("img/5_sks dog")).mkdir(parents=True)
     for n in range(15):
-        noise(n, (40, 40 + 2 * n)).save(folder / f"{n}.png")
+        noise(n, (40, 38 + 2 * n)).save(folder / f"{n}.png")
     buckets = [(32, 32), (32, 40), (32, 48), (32, 56)]
     assert t2i("pack", "--data", config(train="img", buckets=buckets), "--out", "store")[0] == 0
     live = ImageTextDataModule("img", buckets=buckets, batch_size=4)

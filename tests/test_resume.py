@@ -1,6 +1,7 @@
 """A stopped and resumed run is the uninterrupted one."""
 
 import io
+import json
 import shutil
 from functools import cache
 
@@ -194,12 +195,13 @@ def test_a_mix_goes_on_with_what_it_had_not_yet_delivered(manifest, tmp_path):
 
 def test_resuming_reads_none_of_the_skipped_records(tmp_path):
     path = make_images(tmp_path / "set", 24)
-    seen = flat(stopped(ImageTextDataModule(path, batch_size=4, **RANDOM), "a.ckpt", 3).seen)
+    seen = flat(stopped(images(path, batch_size=4), "a.ckpt", 3).seen)
     for index in seen:
         (tmp_path / f"set/{index}.png").unlink()
     model = fit(
-        ImageTextDataModule(path, batch_size=4, max_bad_fraction=0, **RANDOM),
-        "a.ckpt",
+        images(path, batch_size=4, max_bad_fraction=0),
+        limit_val_batches=0,
+        ckpt_path="a.ckpt",
         max_epochs=1,
     )
     assert sorted(flat(model.seen)) == list(range(24))
@@ -238,7 +240,7 @@ def test_moving_the_data_is_no_change_but_editing_it_is(tmp_path):
     shutil.move(tmp_path / "here", tmp_path / "over there")
     model = fit(with_absolute_paths(tmp_path / "over there"), "a.ckpt", max_epochs=1)
     assert sorted(flat(model.seen)) == list(range(16))
-    with pytest.raises(DataError, match=r"files and captions: \w+ then, \w+ now"):
+    with pytest.raises(DataError, match="files and captions: not the same then as now"):
         fit(with_absolute_paths(tmp_path / "over there", "y"), "a.ckpt", max_epochs=1)
 
 
@@ -256,7 +258,7 @@ def test_a_checkpoint_from_before_this_package_starts_afresh(manifest):
 def test_the_state_is_small_versioned_and_safe_to_load(manifest):
     stopped(images(manifest), "a.ckpt", 2)
     state = torch.load("a.ckpt", weights_only=True)["ImageTextDataModule"]
-    assert len(repr(state)) < 600
+    assert len(repr(state)) < 2000 and json.loads(json.dumps(state)) == state
     with pytest.raises(DataError, match="version 99"):
         images(manifest).load_state_dict(state | {"version": 99})
 

@@ -43,7 +43,9 @@ def view(path, **options):
             (source.describe(n), source.captions(n), source.stated_size(n), source.columns(n))
             for n in kept.tolist()
         ]
-        return repr((rows, source.fields, dataset.fingerprint))
+        # A column's digest is of its numbers as they are spelt, and `rows` has their values.
+        digests = {n: own for n, own in dataset.fingerprint.items() if "extra column" not in n}
+        return repr((rows, source.fields, digests))
 
 
 def through_python(array, is_untyped):

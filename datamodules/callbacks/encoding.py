@@ -63,7 +63,8 @@ class EncodeCallback(Callback):
             part.to(trainer.strategy.root_device)
         data = getattr(trainer, "datamodule", None)
         if isinstance(data, BaseDataModule):
-            self._check(data.open_dataset())
+            for dataset in data.open_stages().datasets:
+                self._check(dataset)
 
     def encode_batch(self, batch: Any) -> None:
         # Batches of other loaders have no draws of their own.

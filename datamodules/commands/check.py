@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from datamodules.commands.options import Parser
-from datamodules.errors import DataError
+from datamodules.commands.options import Parser, natural
+from datamodules.errors import DataError, require
 
 if TYPE_CHECKING:
     from datamodules.tools.survey import SplitSurvey, Survey
@@ -36,6 +36,9 @@ def parser() -> Parser:
         action="extend",
         default=[],
     )
+    parser.option(
+        "stage", "the stage to check, of data that has several", type=natural, metavar="N"
+    )
     return parser
 
 
@@ -52,7 +55,13 @@ def main(args: list[str]) -> None:
     from datamodules.tools.report import is_report, render
 
     given = options.path if options.data is None else options.data
-    dataset = open_data(given, options.overrides, held_out_will_do=True).open_dataset()
+    datasets = open_data(given, options.overrides, held_out_will_do=True).open_stages().datasets
+    if options.stage is None and len(datasets) > 1:
+        raise DataError(f"The data has {len(datasets)} stages. Choose one with --stage N, from 0.")
+    require(
+        (options.stage or 0) < len(datasets), "--stage", options.stage, f"below {len(datasets)}"
+    )
+    dataset = datasets[options.stage or 0]
     source = None
     if options.path and options.data:
         store = StoreOptions(options.path, storage_options=dataset.options.storage_options)

@@ -14,13 +14,13 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules.commands.options import ShortErrors
 from datamodules.datasets.images import ImageDataset, ImageOptions
-from datamodules.datasets.mix import MixOptions
 from datamodules.errors import DataError, nearest
 from datamodules.io.files.configs import data_section, find_config
 from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath
 from datamodules.io.urls import is_url
 from datamodules.modules.base import BaseDataModule
+from datamodules.modules.hooks import SETUP_HOOKS, overridden
 from datamodules.plan.buckets import Buckets, BucketSpec
 from datamodules.sources.discovery.patterns import expand, has_pattern
 from datamodules.sources.discovery.split_names import NoTrainingSplit
@@ -87,27 +87,17 @@ def open_data(
         data_section(path) if path else section_for(given, overrides, held_out_will_do), overrides
     )
     warn_of_demo_buckets(data, overrides)
-    if _is_overridden(data, "prepare_data") or _is_overridden(data, "setup"):
+    if overridden(data, SETUP_HOOKS):
         data.prepare_data()  # a subclass may fetch its data there, or name it
         data.setup("predict")
     return data
-
-
-def overridden_hooks(data: BaseDataModule) -> list[str]:
-    """Those by which a subclass changes its batches. Only a Trainer runs them."""
-    hooks = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-    return [name for name in (*hooks, "train_dataloader") if _is_overridden(data, name)]
-
-
-def _is_overridden(data: BaseDataModule, name: str) -> bool:
-    return getattr(type(data), name) is not getattr(BaseDataModule, name)
 
 
 def warn_of_demo_buckets(data: object, overrides: Sequence[str]) -> None:
     """They come along unnoticed when only the path in a bundled config is changed."""
     if any(re.match(r"--data\.(init_args\.)?buckets", word) for word in overrides):
         return
-    for own in data.sources if isinstance(data, MixOptions) else [data]:
+    for own in data.parts() if isinstance(data, BaseDataModule) else []:
         if isinstance(own, ImageOptions) and own.train is not None and DEMO not in str(own.train):
             sizes = Buckets.parse(own.buckets).sizes
             if sizes in [Buckets.parse(each).sizes for each in _DEMO_BUCKETS]:

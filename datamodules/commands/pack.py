@@ -73,15 +73,18 @@ def main(args: list[str]) -> None:
     options = parser().parse(args)
     from lightning.fabric import Fabric
 
-    from datamodules.commands.configs import open_data, overridden_hooks
+    from datamodules.commands.configs import open_data
     from datamodules.io.files.configs import find_config
+    from datamodules.modules.hooks import BATCH_HOOKS, overridden
     from datamodules.pack.encoders import Settings
     from datamodules.pack.packer import pack
 
     if "://" in options.out:
         raise DataError("--out must be a folder on a disk. Copy the finished store to the bucket.")
     data = open_data(options.data, options.overrides)
-    for hook in overridden_hooks(data):
+    if data.open_stages().steps:
+        raise DataError("Pack each stage by itself, and make the stores the stages.")
+    for hook in overridden(data, BATCH_HOOKS):
         raise DataError(
             f"{type(data).__name__} has its own {hook}, which a pack cannot run, so the store "
             "would lack what it does. Move that into prompt_transform or image_transform, or pack "

@@ -1,9 +1,13 @@
 """Shows what one epoch feeds any number of ranks. It decodes nothing."""
 
 import json
-from typing import Any
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
 
 from datamodules.commands.options import Parser, natural, positive
+
+if TYPE_CHECKING:
+    from datamodules.datasets.base import Dataset
 
 _BAR = 30
 
@@ -20,18 +24,33 @@ def parser() -> Parser:
 def main(args: list[str]) -> None:
     options = parser().parse(args)
     from datamodules.commands.configs import open_data
+
+    stages = open_data(options.data, options.overrides).open_stages()
+    reports = [_report(own, options.epoch, options.world_size) for own in stages.datasets]
+    if not stages.steps:
+        print(json.dumps(reports[0], indent=1) if options.json else _as_text(reports[0]))
+        return
+    for stage, first in enumerate(accumulate(stages.steps, initial=0)):
+        reports[stage] = {"stage": stage, "first_step": first} | reports[stage]
+    titled = (
+        f"Stage {own['stage']}, from optimiser step {own['first_step']:,}\n{_as_text(own)}"
+        for own in reports
+    )
+    print(json.dumps({"stages": reports}, indent=1) if options.json else "\n\n".join(titled))
+
+
+def _report(dataset: "Dataset", epoch: int, world_size: int) -> dict[str, Any]:
     from datamodules.plan.summary import summarize
 
-    dataset = open_data(options.data, options.overrides).open_dataset()
-    plan = dataset.plan(options.epoch, options.world_size)
+    plan = dataset.plan(epoch, world_size)
     sources: list[dict[str, Any]] = [
         {"source": split.source.name, "left_out": split.account.counts}
         | summarize(plan.of_source(number), split.records, split.source.sizes())
         for number, split in dataset.splits.train.items()
     ]
-    report = {
-        "world_size": options.world_size,
-        "epoch": options.epoch,
+    return {
+        "world_size": world_size,
+        "epoch": epoch,
         "steps_per_epoch": len(plan),
         **{
             key: sum(source[key] for source in sources)
@@ -39,7 +58,6 @@ def main(args: list[str]) -> None:
         },
         "sources": sources,
     }
-    print(json.dumps(report, indent=1) if options.json else _as_text(report))
 
 
 def _as_text(report: dict[str, Any]) -> str:

@@ -37,20 +37,20 @@ def main(args: list[str]) -> None:
     from datamodules.io.storage import DataPath
     from datamodules.tools import preview
 
-    dataset = open_data(options.data, options.overrides).open_dataset()
+    stages = open_data(options.data, options.overrides).open_stages()
     if options.ckpt_path:
         checkpoint = DataPath.of(options.ckpt_path)
-        dataset, steps = preview.steps_before(dataset, checkpoint, options.batches or 2)
+        steps = preview.steps_before(stages, checkpoint, options.batches or 2)
     else:
         steps = preview.steps_from(
-            dataset, options.step or 0, options.world_size or 1, options.batches or 1
+            stages, options.step or 0, options.world_size or 1, options.batches or 1
         )
-    ranks = len(steps[0][1].indices)
+    ranks = len(steps[0].step.indices)
     require(options.rank < ranks, "--rank", options.rank, f"below the world size, {ranks}")
     painter = preview.Painter.load(
         options.vqgan, options.vqgan_config, options.vae or options.pipeline
     )
-    sheet = painter.sheet(dataset, steps, options.rank)
+    sheet = painter.sheet(steps, options.rank)
     try:
         sheet.save(options.out)
     except (OSError, ValueError) as error:

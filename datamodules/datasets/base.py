@@ -19,6 +19,7 @@ from datamodules.datasets.fingerprint import fingerprint_of
 from datamodules.datasets.options import HasOptions, with_options
 from datamodules.datasets.released import ReleasedRules, as_of_now, released_rules
 from datamodules.datasets.repeats import with_repeats
+from datamodules.datasets.roster import Roster
 from datamodules.datasets.selection import SourceSplits, divided, without_excluded, without_leaks
 from datamodules.datasets.split import Split
 from datamodules.datasets.stream import TrainingStream
@@ -76,7 +77,8 @@ class Options(HasOptions):
         val_fraction: The share of the training data held out for validation.
         max_bad_fraction: The share of unreadable records past which the job stops.
         exclude: Files to leave out: a list of names, or a file with one on each line.
-        on_data_change: What to do when a checkpoint was made with other data, buckets or seed.
+        on_data_change: If the data has changed since a checkpoint, "continue" goes on with the
+            records not yet seen, and "restart" starts the data afresh.
         replication: So many neighbouring ranks get the same batches, in a loop of your own.
         retry_seconds: How long to wait for storage that fails, before the job stops.
         storage_options: For the client of a URL, as in pandas: keys, an endpoint, headers.
@@ -94,7 +96,7 @@ class Options(HasOptions):
     val_fraction: float = 0.0
     max_bad_fraction: float = 0.01
     exclude: str | Path | Sequence[str | Path] | None = None
-    on_data_change: Literal["refuse", "restart"] = "refuse"
+    on_data_change: Literal["refuse", "continue", "restart"] = "refuse"
     replication: int = 1
     retry_seconds: float = RETRY_SECONDS
     storage_options: dict[str, Any] | None = None
@@ -117,8 +119,9 @@ class Options(HasOptions):
         require(isinstance(self.balance, str | None), "balance", self.balance, "a column")
         is_dict = isinstance(self.storage_options, Mapping | None)
         require(is_dict, "storage_options", type(self.storage_options), "a dict")
-        change = self.on_data_change
-        require(change in ("refuse", "restart"), "on_data_change", change, '"refuse" or "restart"')
+        choices = (type(self).on_data_change, "refuse", "continue", "restart")
+        wanted = '"refuse", "continue" or "restart"'
+        require(self.on_data_change in choices, "on_data_change", self.on_data_change, wanted)
 
     def open_dataset(self) -> "Dataset":
         """The data under these options. It reads nothing until it is asked for something."""
@@ -126,6 +129,10 @@ class Options(HasOptions):
 
     def batching(self, world_size: int) -> Batching:
         return Batching(self.batch_size, world_size)
+
+    def parts(self) -> Sequence["Options"]:
+        """The DataModules that it is made of, at any depth, or else itself."""
+        return [self]
 
 
 class Splits(NamedTuple):
@@ -240,16 +247,19 @@ class Dataset(ABC):
         return self.schedule.epoch(epoch, self.options.batching(world_size))
 
     def stream(self, world_size: int) -> TrainingStream:
-        batching, restart = self.options.batching(world_size), self.options.on_data_change
         return TrainingStream(
             self.schedule,
-            batching,
+            self.options.batching(world_size),
             self.fingerprint,
-            restart == "restart",
+            self._roster,
+            self.options.on_data_change,
             self.why_captions_may_differ,
-            [len(split.source) for split in self.splits.train.values()],
             self.released,
         )
+
+    @cached_property
+    def _roster(self) -> Roster:
+        return Roster(list(self.splits.train.values()))
 
     @cached_property
     def fingerprint(self) -> Fingerprint:

@@ -66,8 +66,13 @@ class MixOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         for source in self.sources:
-            simple = isinstance(source, Options) and not isinstance(source, MixOptions)
-            require(simple, "Each source", source, "a DataModule of this package, and no mix")
+            simple = isinstance(source, Options) and source.parts() == [source]
+            require(
+                simple,
+                "Each source",
+                source,
+                "a DataModule of this package, with no sources or stages",
+            )
         if (self.weights is None) == (self.rows is None):
             raise DataError("A mix needs either weights or rows, with a number for each source.")
         name, shares = ("rows", self.rows) if self.weights is None else ("weights", self.weights)
@@ -96,6 +101,9 @@ class MixOptions(Options):
         if len(set(sizes)) == 1:
             return Batching(sizes[0][0], world_size, sizes[0][1])
         return Batching(sizes[0][0], world_size, None, sizes)
+
+    def parts(self) -> Sequence[Options]:
+        return list(self.sources)
 
     def open_dataset(self) -> Dataset:
         return MixDataset(self)

@@ -131,7 +131,8 @@ def _without_files_of(train: Split, others: list[Split]) -> Split:
     held = np.concatenate([own.source.target_files()[own.records.indices] for own in others])
     state = state_of_arrays(files, indices)
     is_held = kept("leaks", state, hash_of(held.tobytes()), lambda: np.isin(files[indices], held))
-    if is_held.all() and all(own.source.name != train.source.name for own in others):
+    is_same_data = is_held.all() and np.isin(held, files[indices]).all()
+    if is_same_data and all(own.source.name != train.source.name for own in others):
         notice(
             f"Every record of {train.source.name} is held out too, so held-out scores mean nothing."
         )

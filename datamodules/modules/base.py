@@ -11,24 +11,26 @@ from typing import Any, Protocol, TypeGuard
 import torch
 from lightning.fabric.utilities.data import AttributeDict
 from lightning.pytorch import LightningDataModule
-from lightning.pytorch.callbacks import BatchSizeFinder
 
 from datamodules.datasets.base import Dataset, Options, Splits
 from datamodules.datasets.crops import log_worst_crop
 from datamodules.datasets.description import describe, log_splits
 from datamodules.datasets.split import Split
+from datamodules.datasets.stages import Stages
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError, require
 from datamodules.io.notices import notice
 from datamodules.io.urls import hide_in_options
 from datamodules.load.batch import DRAWS, Batch, image_suffixes, is_mask
 from datamodules.load.rows import rows_if_repeated
+from datamodules.modules.changed_options import OptionWatch, refuse_without_changes
 from datamodules.modules.hyperparameters import as_plain, refuse_left_out
 from datamodules.modules.loaders import LightningTrainLoader, TrialLoader
 from datamodules.modules.progress import (
     TrainerProgress,
     as_for_a_step,
     callbacks_of,
+    has_batch_size_finder,
     step_takes_iterator,
 )
 from datamodules.modules.signals import give_exit_status
@@ -38,7 +40,7 @@ from datamodules.runtime.bad_records import BadRecordCounter
 from datamodules.runtime.cores import core_count
 from datamodules.runtime.fetcher import BatchFetcher, Placement
 from datamodules.runtime.loaders import EvalLoader, TrainLoader
-from datamodules.runtime.progress import OwnProgress
+from datamodules.runtime.progress import BATCHES, OwnProgress
 from t2i_tokenizers.pixels import normalize
 
 
@@ -63,9 +65,12 @@ class BaseDataModule(Options, LightningDataModule):
         super().__post_init__()
         self._log_hyperparams = True
         self._opened: Dataset | None = None
-        self._agreed_on: Options | None = None  # the options under which the ranks compared data
-        self._reported_on: Options | None = None
-        self._logged: Splits | None = None
+        self._stage = 0  # the present one, of data that has several
+        # For each stage, so that none of this is done twice.
+        self._agreed_on: dict[int, Options] = {}  # the options under which the ranks compared data
+        self._reported_on: dict[int, Options] = {}
+        self._logged: dict[int, Splits] = {}
+        self._option_watch = OptionWatch()
         self._own_progress: OwnProgress | None = None
         self._bad_records, self._cores = BadRecordCounter(), core_count()
         self._fetchers: weakref.WeakSet[BatchFetcher] = weakref.WeakSet()
@@ -91,6 +96,9 @@ class BaseDataModule(Options, LightningDataModule):
             self._opened = self._opened.under(self.snapshot())
         return self._opened
 
+    def open_stages(self) -> Stages:
+        return Stages([self.open_dataset()])
+
     def plan(self, epoch: int = 0, world_size: int = 1) -> Sequence[Step]:
         """The steps of an epoch. Each has `indices`, a row for each rank, and `size`."""
         require(epoch >= 0, "epoch", epoch, "0 or more")
@@ -102,37 +110,44 @@ class BaseDataModule(Options, LightningDataModule):
     def prepare_data(self) -> None:
         """Builds any index now: Lightning lets the other ranks wait here without a time limit."""
         with suppress(DataError):  # `setup` raises it, on all ranks together
-            dataset = self.open_dataset()
-            # The ranks share the reading of remote shards, in `setup`.
-            if not (self.trainer and self.trainer.world_size > 1 and dataset.remote_shards()):
-                _ = dataset.splits
+            for dataset in self.open_stages().datasets:
+                # The ranks share the reading of remote shards, in `setup`.
+                if not (self.trainer and self.trainer.world_size > 1 and dataset.remote_shards()):
+                    _ = dataset.splits
 
     def setup(self, stage: str = "fit") -> None:
-        dataset = self.open_dataset()
-        if self._agreed_on is not dataset.options:
-            self._cores = ranks.agree(dataset)
-            self._agreed_on = dataset.options if ranks.is_distributed() else None
-        if self._logged is not dataset.splits:
-            self._logged = dataset.splits
-            log_splits(dataset)
-        if stage == "fit":
-            _ = dataset.schedule  # refuses data with no training split
-            self._report_worst_crop(dataset)
+        for number, dataset in enumerate(self.open_stages().datasets):
+            self._set_up(number, dataset, for_training=stage == "fit")
         if self.trainer and self._is_running():
             self._encoders = [
                 each for each in callbacks_of(self.trainer, object) if _is_encoder(each)
             ]
-            batching = dataset.options.batching(1)
-            if (batching.pixels_per_batch or batching.by_source) and callbacks_of(
-                self.trainer, BatchSizeFinder
+            batching = self.open_dataset().options.batching(1)
+            if (batching.pixels_per_batch or batching.by_source) and has_batch_size_finder(
+                self.trainer
             ):
                 raise DataError(
-                    "scale_batch_size changes batch_size, which pixels_per_batch or a mix "
-                    "replaces. Run it without that, on your largest bucket alone, and multiply its "
-                    "result by the bucket's pixels."
+                    "scale_batch_size changes batch_size, which a mix's rows or "
+                    "pixels_per_batch replaces. Run it without that, on your largest bucket alone, "
+                    "and multiply its result by the bucket's pixels."
                 )
         if self.trainer and self._is_fitting():
+            self._option_watch = OptionWatch()
             TrainerProgress.attach(self.trainer, self._stream, self._go_on_from)
+
+    def _set_up(self, number: int, dataset: Dataset, for_training: bool) -> None:
+        if self._agreed_on.get(number) is not dataset.options:
+            self._cores = ranks.agree(dataset)
+            if ranks.is_distributed():
+                self._agreed_on[number] = dataset.options
+        if self._logged.get(number) is not dataset.splits:
+            self._logged[number] = dataset.splits
+            log_splits(dataset)
+        if for_training and self._reported_on.get(number) is not dataset.options:
+            _ = dataset.schedule  # refuses data with no training split
+            self._reported_on[number] = dataset.options
+            if (placement := self._placement()).rank == 0:
+                log_worst_crop(dataset, placement.world_size)
 
     def teardown(self, stage: str = "fit") -> None:
         for fetcher in self._fetchers:
@@ -153,6 +168,7 @@ class BaseDataModule(Options, LightningDataModule):
             loader.after_loading = self._loader_after
             return loader
         if progress := TrainerProgress.of(self.trainer):
+            self._option_watch.before_loader(self, self.trainer)
             return LightningTrainLoader(fetcher, stream, progress)
         return TrialLoader(fetcher, stream, self.trainer)  # the tuner has put the callbacks away
 
@@ -210,7 +226,7 @@ class BaseDataModule(Options, LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         if progress := TrainerProgress.of(self.trainer):  # of the data that it trained on
-            return progress.state()
+            return self._option_watch.added_to(progress.state(), self, progress.steps_taken())
         if self.trainer:
             return {}
         return (self._own_progress or self._progress_in(self._stream())).state()
@@ -219,7 +235,7 @@ class BaseDataModule(Options, LightningDataModule):
         if not self._is_running():
             self._load_position(state_dict)
         elif not self._is_fitting():  # else TrainerProgress does it, with Lightning's counters
-            self._go_on_from(state_dict, {})  # for the hold-out that the run had
+            self._go_on_from(state_dict, {}, None)  # for the hold-out that the run had
 
     @property
     def hparams(self) -> AttributeDict:
@@ -247,15 +263,12 @@ class BaseDataModule(Options, LightningDataModule):
         images = images.float() / 255 if is_mask(images) else normalize(images)
         return self.trainer.precision_plugin.convert_input(images) if self.trainer else images
 
-    def _report_worst_crop(self, dataset: Dataset) -> None:
-        if self._reported_on is dataset.options:
-            return
-        self._reported_on = dataset.options
-        placement = self._placement()
-        if placement.rank == 0:
-            log_worst_crop(dataset, placement.world_size)
-
-    def _go_on_from(self, state: Mapping[str, Any], saved_options: Mapping[str, Any]) -> None:
+    def _go_on_from(
+        self, state: Mapping[str, Any], saved_options: Mapping[str, Any], steps_taken: int | None
+    ) -> None:
+        """`steps_taken` is None where they are not known, or training does not go on."""
+        if steps_taken is not None:
+            refuse_without_changes(state, self)
         self._opened = self.open_dataset().resumed(state, saved_options)
 
     def _loader_after(self, state: Mapping[str, Any]) -> TrainLoader:
@@ -263,12 +276,12 @@ class BaseDataModule(Options, LightningDataModule):
         return BaseDataModule.train_dataloader(self)
 
     def _load_position(self, state: Mapping[str, Any]) -> None:
-        self._go_on_from(state, {})
+        self._go_on_from(state, {}, state.get(BATCHES))
         self._own_progress = self._own_progress or OwnProgress(self._stream())
         self._own_progress.load(state, self._stream())
 
     def _stream(self) -> TrainingStream:
-        return self.open_dataset().stream(self._placement().world_size)
+        return self.open_stages().stream(self._stage, self._placement().world_size)
 
     def _progress_in(self, stream: TrainingStream) -> OwnProgress:
         self._own_progress = self._own_progress or OwnProgress(stream)
@@ -316,7 +329,7 @@ class BaseDataModule(Options, LightningDataModule):
                 device = self.trainer.strategy.root_device
         elif torch.cuda.is_initialized():
             device = torch.device("cuda", torch.cuda.current_device())
-        if (replication := self.replication) > 1:
+        if (replication := self.open_dataset().options.replication) > 1:
             rank, world_size = ranks.place()
             wanted = f"a divisor of the number of ranks, {world_size}"
             require(world_size % replication == 0, "replication", replication, wanted)

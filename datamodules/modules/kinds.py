@@ -1,6 +1,6 @@
 """A DataModule for each kind of data. Its arguments are those of the options that it inherits."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -110,20 +110,30 @@ class JDBFeatureDataModule(_FeatureDataModule, JDBOptions):
     """JourneyDB features in CrossFlow's layout."""
 
 
-class PackedDataModule(_WithStores, _WithTokenizer, StoreOptions):
+class OfAnyKind(_WithStores, _WithTokenizer):
+    """It has the members of every kind of data. Each is None where it does not apply."""
+
+
+class PackedDataModule(OfAnyKind, StoreOptions):
     """Latents, tokens, embeddings or pixels from `t2i pack`, memory-mapped."""
 
 
-class MixedDataModule(_WithStores, _WithTokenizer, MixOptions):
+class MixedDataModule(OfAnyKind, MixOptions):
     """Sources by weight or by rows. `batch["source"]` says which one each row is from.
 
     `latent_shape` and its like are those of the first source that has them.
     """
 
     def __post_init__(self) -> None:
-        if any(isinstance(source, Mapping) for source in self.sources):  # from a checkpoint
-            self.sources = [_rebuilt(s) if isinstance(s, Mapping) else s for s in self.sources]
+        self.sources = as_modules(self.sources)
         super().__post_init__()
+
+
+def as_modules(given: Any) -> Any:
+    """A mix's sources, or stages. A checkpoint gives each as a dict."""
+    if isinstance(given, Sequence) and any(isinstance(own, Mapping) for own in given):
+        return [_rebuilt(own) if isinstance(own, Mapping) else own for own in given]
+    return given
 
 
 def _rebuilt(source: Mapping[str, Any]) -> BaseDataModule:
@@ -132,6 +142,6 @@ def _rebuilt(source: Mapping[str, Any]) -> BaseDataModule:
     if not (isinstance(kind, type) and issubclass(kind, BaseDataModule)):
         raise DataError(
             f"The source {source.get('class_path')} is not one of this package's DataModules. "
-            "Pass the sources themselves: sources=[...]."
+            "Pass the DataModules themselves, as sources=[...] or stages=[...]."
         )
     return kind(**source.get("init_args", {}))

@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError
 from datamodules.load.batch import Batch
-from datamodules.modules.progress import has_ended_cleanly, is_cycled_by
+from datamodules.modules.progress import has_ended_cleanly, is_cycled_by, is_not_followed_by
 from datamodules.plan.position import Position
 from datamodules.plan.steps import Plan
 from datamodules.runtime.fetcher import BatchFetcher
@@ -26,19 +26,28 @@ class LightningTrainLoader(TrainLoader):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self.after_loading and isinstance(self.progress, OwnProgress):
             loader = self.after_loading(state)
-            if loader.stream.released != self.stream.released:
+            if (loader.stream.released, loader.stream.stage) != (
+                self.stream.released,
+                self.stream.stage,
+            ):
                 self.fetcher, self.stream = loader.fetcher, loader.stream
 
     def __iter__(self) -> Iterator[Batch]:
         # Only the caller can tell: a loader that is combined need not belong to any Trainer.
         frame = inspect.currentframe()
-        if frame and frame.f_back and is_cycled_by(frame.f_back.f_locals.get("self"), self):
+        caller = frame.f_back.f_locals.get("self") if frame and frame.f_back else None
+        if self.stream.stage is not None and is_not_followed_by(caller, self):
+            raise DataError(
+                "A Trainer can only follow stages if it has the DataModule, and no other training "
+                "data: trainer.fit(model, datamodule=data)."
+            )
+        if is_cycled_by(caller, self):
             raise DataError(
                 'In a CombinedLoader with mode="max_size_cycle", as Lightning makes of a list or '
                 "dict of loaders, the shorter one would repeat its batches and could not resume. "
                 'Use MixedDataModule, or CombinedLoader(loaders, mode="min_size").'
             )
-        del frame  # or it would hold itself, and so the workers
+        del frame, caller  # or it would hold itself, and so the workers
         yield from self.batches()
 
 

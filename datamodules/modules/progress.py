@@ -13,6 +13,10 @@ from inspect import signature
 from typing import Any, TypeVar
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder
+from lightning.pytorch.trainer.connectors import data_connector
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities import combined_loader
 
 from datamodules.datasets.stream import TrainingStream
 from datamodules.io.urls import hide_in_options
@@ -24,11 +28,15 @@ _COUNTS = ("ready", "started", "processed", "completed")
 _STEPS = {"train": "training", "sanity_check": "validation", "validate": "validation"}
 
 C = TypeVar("C")
-GoOnFrom = Callable[[Mapping[str, Any], Mapping[str, Any]], None]  # (state, saved options)
+GoOnFrom = Callable[[Mapping[str, Any], Mapping[str, Any], int], None]  # (state, options, steps)
 
 
 def callbacks_of(trainer: Trainer, kind: type[C]) -> list[C]:
     return [each for each in trainer.callbacks if isinstance(each, kind)]  # type: ignore[attr-defined]
+
+
+def has_batch_size_finder(trainer: Trainer) -> bool:
+    return bool(callbacks_of(trainer, BatchSizeFinder))
 
 
 def step_takes_iterator(trainer: Trainer) -> bool:
@@ -49,6 +57,13 @@ def has_ended_cleanly(trainer: Trainer) -> bool:
     """Whether the loop has run, and no exception broke off its last epoch."""
     epochs = trainer.fit_loop.epoch_progress.current
     return 0 < epochs.completed == epochs.ready
+
+
+def is_not_followed_by(caller: Any, loader: TrainLoader) -> bool:
+    """Whether `caller` is an iterator of Lightning's that can't follow a change of length."""
+    return isinstance(caller, combined_loader._ModeIterator) and (
+        len(caller.iterables) > 1 or not isinstance(loader.progress, TrainerProgress)
+    )
 
 
 def is_cycled_by(caller: Any, loader: TrainLoader) -> bool:
@@ -73,6 +88,8 @@ class TrainerProgress(Callback):
         self._epochs_behind = 0  # the data's epochs count from where it last started afresh
         # Batches of this epoch less Lightning's count of steps: a step may fetch several.
         self._extra_batches = 0
+        # The position's step less the epoch's batches so far: a stage begins within its own epoch.
+        self._offset = 0
         # The loggers' step of the next batch. Lightning's own count drifts at a resume.
         self._logger_step: int | None = 0
 
@@ -92,7 +109,10 @@ class TrainerProgress(Callback):
     def begin_fit(self, open_stream: Callable[[], TrainingStream]) -> None:
         """A second fit goes on like a resume, where Lightning would begin the next epoch."""
         earlier, self._trained_on, self._open_stream = self._trained_on, None, open_stream
-        if earlier is None or earlier.fingerprint != open_stream().fingerprint:
+        if earlier is None:
+            return
+        stream = open_stream()
+        if earlier.fingerprint != stream.fingerprint and stream.on_data_change != "continue":
             return
         if (reached := self._reached()).step and not reached.finished:
             loop = self._trainer.fit_loop.state_dict()
@@ -113,7 +133,7 @@ class TrainerProgress(Callback):
         return position
 
     def limit(self) -> float:
-        return self._trainer.num_training_batches
+        return self._trainer.num_training_batches + self._offset_in(self._trainer.current_epoch)
 
     def note(self, position: Position) -> None:
         """Lightning does the counting."""
@@ -121,6 +141,31 @@ class TrainerProgress(Callback):
     def state(self) -> dict[str, Any]:
         """Of the stream that the last batch came from, whatever the options say now."""
         return (self._trained_on or self._open_stream()).save(self._reached())
+
+    def steps_taken(self) -> int:
+        return self._trainer.global_step
+
+    def change_stage(self, stream: TrainingStream) -> bool:
+        """Lightning's epoch and its count of batches go on, so accumulation stays in step."""
+        reached, onward = self._reached(), stream.restore(self.state())
+        assert onward is not None
+        if onward.epoch > reached.epoch:  # nothing is left of this one
+            onward = Position(reached.epoch, stream.steps_per_epoch)
+        self._resumed, self._offset = onward, onward.step - self._batches_done()
+        self._trained_on = stream
+        self._trainer.fit_loop.epoch_loop.val_loop._combined_loader = None  # so it asks again
+        self._set_epoch_length()
+        return onward.step < stream.steps_per_epoch
+
+    def _set_epoch_length(self) -> None:
+        stream = self._trained_on or self._open_stream()
+        if stream.stage is not None or self._offset:
+            _resize(
+                self._trainer, stream.steps_per_epoch - self._offset_in(self._trainer.current_epoch)
+            )
+
+    def _offset_in(self, trainer_epoch: int) -> int:
+        return self._offset if trainer_epoch - self._epochs_behind == self._resumed.epoch else 0
 
     def _batches_done(self) -> int:
         steps = self._trainer.fit_loop.epoch_loop.batch_progress.current.processed  # type: ignore[attr-defined]
@@ -134,7 +179,8 @@ class TrainerProgress(Callback):
         # Epochs *started*: one that max_steps cuts short counts as processed and completed.
         started = epochs.started  # type: ignore[attr-defined]
         is_between_steps = batches.current.processed == batches.current.ready  # type: ignore[attr-defined]
-        finished = step >= self.limit() or (batches.is_last_batch and is_between_steps)
+        finished = step >= self._trainer.num_training_batches
+        finished |= batches.is_last_batch and is_between_steps
         return replace(self._at(started - 1, step), finished=finished)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -142,6 +188,8 @@ class TrainerProgress(Callback):
         for loader in getattr(trainer.fit_loop._combined_loader, "flattened", ()):
             if isinstance(loader, TrainLoader):
                 loader.progress = self
+        if isinstance(trainer.train_dataloader, TrainLoader):
+            self._set_epoch_length()
 
     on_train_epoch_start = on_train_start
 
@@ -175,32 +223,57 @@ class TrainerProgress(Callback):
     ) -> None:
         if trainer.state.fn == "fit" and "loops" in checkpoint:
             options = checkpoint.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY) or {}
-            self.go_on_from(find_state(checkpoint) or {}, options)
+            self.go_on_from(find_state(checkpoint) or {}, options, checkpoint["global_step"])
             self._resume(checkpoint["loops"]["fit_loop"], find_state(checkpoint))
 
     def _own_state(self) -> dict[str, Any]:
         state = {"epochs_behind": self._epochs_behind, "logger_step": self._logger_step}
-        return state | ({"extra_batches": self._extra_batches} if self._extra_batches else {})
+        counts = {
+            "extra_batches": self._extra_batches,
+            "offset": self._offset_in(self._epoch_reached()),
+        }
+        return state | {name: count for name, count in counts.items() if count}
+
+    def _epoch_reached(self) -> int:
+        return self._reached().epoch + self._epochs_behind
 
     def _resume(self, loop: dict[str, Any], state: dict[str, Any] | None) -> None:
         """Takes over a saved state, and rewrites the loop's counters that were saved with it."""
-        position, self._is_resuming = self._open_stream().restore(state), True
+        stream, self._offset = self._open_stream(), 0
+        position, self._is_resuming = stream.restore(state), True
         self._logger_step, self._extra_batches = (state or {}).get("logger_step"), 0
         if state and position:
             self._resumed, self._epochs_behind = position, state.get("epochs_behind", 0)
-            if position.step == state["step"]:
+            goes_on_counting = position.step == state["step"] or stream.follows_stage_of(state)
+            if goes_on_counting and position.epoch == state["epoch"]:
                 self._extra_batches = state.get("extra_batches", 0)
+                self._offset = position.step - state["step"] + state.get("offset", 0)
         else:
             self._resumed = Position()
             self._epochs_behind = loop["epoch_progress"]["current"]["processed"]
-        steps = self._resumed.step - self._extra_batches
+        steps = self._resumed.step - self._offset - self._extra_batches
         _rewrite(loop, self._resumed.epoch + self._epochs_behind, steps)
 
     def _at(self, trainer_epoch: int, step: int) -> Position:
         epoch = trainer_epoch - self._epochs_behind
         if epoch == self._resumed.epoch:
-            return replace(self._resumed, step=step)
+            return replace(self._resumed, step=step + self._offset)
         return Position(epoch, step)
+
+
+def _resize(trainer: Trainer, length: int) -> None:
+    """What Lightning works out from a loader's length, for an epoch that has another."""
+    loop = trainer.fit_loop
+    batches = data_connector._parse_num_batches(
+        RunningStage.TRAINING, length, trainer.limit_train_batches
+    )
+    assert loop._combined_loader and loop._data_fetcher
+    loop.max_batches = loop._data_fetcher.length = int(batches)
+    loop._combined_loader.limits = [batches]
+    if isinstance(trainer.val_check_interval, float):
+        trainer.val_check_batch = max(1, int(batches * trainer.val_check_interval))
+    if (bar := getattr(trainer.progress_bar_callback, "_train_progress_bar", None)) is not None:
+        bar.total = batches
 
 
 def _rewrite(loop: dict[str, Any], epoch: int, step: int) -> None:

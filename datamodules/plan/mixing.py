@@ -19,6 +19,7 @@ import numpy as np
 from datamodules.errors import DataError
 from datamodules.plan.batching import Batching
 from datamodules.plan.draws import key_of, permutation
+from datamodules.plan.rows import as_rows, indices_of, occurrences_of
 from datamodules.plan.schedules import DealtSchedule, interleave, steps_in
 from datamodules.plan.steps import Plan, join
 
@@ -45,6 +46,22 @@ class MixedSchedule(DealtSchedule):
 
     def _due(self, epoch: int, plan: Plan, source: int) -> np.ndarray:
         return plan.of_source(source).delivered()
+
+    def _still_due(self, epoch: int, plan: Plan, source: int, seen: np.ndarray) -> np.ndarray:
+        """What is left of the source's share, taken from the records that have come least often."""
+        records, steps = self.sources[source], plan.of_source(source)
+        rows = records.rows(epoch)
+        indices, share = indices_of(rows), len(steps.delivered())
+        if 0 < share - len(rows) < steps.table["length"].max():  # one pass, but for rounding
+            share = len(rows)
+        lacking, due = share - int(seen[records.indices].sum()), [rows[:0]]
+        occurrences, copies = occurrences_of(rows).astype(np.int64), np.bincount(indices)[indices]
+        while lacking > 0:
+            unseen = as_rows(indices, occurrences)[occurrences >= seen[indices]]
+            order = permutation(key_of(self.seed, epoch, "due", source), len(unseen))
+            due.append(unseen[order[:lacking]])
+            lacking, occurrences = lacking - len(due[-1]), occurrences + copies
+        return np.concatenate(due)
 
     def _shares(self, batching: Batching) -> list[int]:
         """Each source's steps in an epoch. Those that lose most by rounding down get one more."""

@@ -1,5 +1,6 @@
 """Where a run is in its data, and how checkpoints hold that."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ EXTRA = "extra "  # begins the name of an entry that only counts where both fing
 
 
 Seen = Sequence[np.ndarray]
+_DIGEST = re.compile("[0-9a-f]{12}")
 
 
 class EpochPart(NamedTuple):
@@ -38,6 +40,9 @@ class Position:
     finished: bool = False  # the epoch ended there, be it by limit_train_batches
     # For each source, how often each record had come in this epoch before its plan was made anew.
     carried: Seen | None = None
+    gone: tuple[
+        Any, ...
+    ] = ()  # rosters of what had come in this epoch, and has left the data since
 
     def onward(self) -> "Position":
         return Position(self.epoch + 1) if self.finished else self
@@ -56,6 +61,7 @@ def write_state(position: Position, batching: Batching, fingerprint: Fingerprint
         "carried": None
         if position.carried is None
         else list(map(counts_as_text, position.carried)),
+        "gone": list(position.gone),
     }
 
 
@@ -69,7 +75,8 @@ def read_state(state: Mapping[str, Any]) -> tuple[Position, Batching, Fingerprin
         EpochPart(Batching.from_list(batching), stop) for batching, stop in state["history"]
     )
     carried = list(map(counts_from_text, state["carried"])) if state.get("carried") else None
-    position = Position(state["epoch"], state["step"], history, state["finished"], carried)
+    gone = tuple(state.get("gone", ()))
+    position = Position(state["epoch"], state["step"], history, state["finished"], carried, gone)
     return position, Batching.from_list(state["batching"]), state["fingerprint"]
 
 
@@ -85,7 +92,9 @@ def find_state(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
 def differences(one: Fingerprint, other: Fingerprint, first: str, second: str) -> str:
     """A line for each entry that differs, or that only one of them has."""
     return "\n".join(
-        f"  {name}: {one.get(name)} {first}, {other.get(name)} {second}"
+        f"  {name}: not the same {first} as {second}"
+        if _DIGEST.match(str(one.get(name) or other.get(name))) and name != "seed"
+        else f"  {name}: {one.get(name)} {first}, {other.get(name)} {second}"
         for name in {**one, **other}
         if one.get(name) != other.get(name)
         and (not name.startswith(EXTRA) or name in one.keys() & other)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -77,7 +78,18 @@ class DealtSchedule(Schedule):
         return counts
 
     def _parts(self, position: Position, batching: Batching) -> list[Plan]:
-        """The plan that each part of the epoch began with."""
+        """The plan that each part of the epoch began with. Every save asks again, so it is kept."""
+        asked = (position.epoch, position.history, batching, id(position.carried))
+        if asked not in self._last_parts:
+            self._last_parts.clear()
+            self._last_parts[asked] = self._new_parts(position, batching), position.carried
+        return self._last_parts[asked][0]
+
+    @cached_property
+    def _last_parts(self) -> dict[object, tuple[list[Plan], Seen | None]]:
+        return {}
+
+    def _new_parts(self, position: Position, batching: Batching) -> list[Plan]:
         epoch, history, sources = position.epoch, position.history, range(len(self.sources))
         batchings = [*(part.batching for part in history), batching]
         plans = [self.epoch(epoch, batchings[0])]

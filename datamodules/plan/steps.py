@@ -98,12 +98,12 @@ class Plan(Sequence[Step]):
         while len(plan) < count:
             sizes = np.bincount(plan.by_row(np.arange(len(plan))))
             longest = np.argsort(-sizes, kind="stable")[: count - len(plan)]
-            plan = plan._halved(np.sort(longest[sizes[longest] > 1]), keeps_ranks)
+            plan = plan.halved(np.sort(longest[sizes[longest] > 1]), keeps_ranks)
         if len(plan) > count:
             return plan[np.sort(np.argsort(-plan.table["length"], kind="stable")[:count])]
         return plan
 
-    def _halved(self, steps: np.ndarray, keeps_ranks: bool) -> "Plan":
+    def halved(self, steps: np.ndarray, keeps_ranks: bool) -> "Plan":
         table, seconds, rows = self.table.copy(), self.table[steps], [self.rows.copy()]
         end = len(self.rows)
         for at, (start, length) in enumerate(seconds[["start", "length"]].tolist()):

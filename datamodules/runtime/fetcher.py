@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -37,6 +37,11 @@ class Placement:
     float_type: torch.dtype | None = None
 
 
+class _LoadedStep(NamedTuple):
+    batch: dict[str, Any]
+    problems: list[dict[int, str]]  # of each of the step's parts
+
+
 @dataclass(frozen=True)
 class _LoadStep:
     """The function that workers run."""
@@ -49,8 +54,7 @@ class _LoadStep:
     float_type: torch.dtype | None
     group_seed: int | None  # if batches are to have groups and seeds
 
-    def __call__(self, task: Task, buffers: Buffers) -> tuple[dict[str, Any], list[dict[int, str]]]:
-        """(the batch, the problems of each of the step's parts)."""
+    def __call__(self, task: Task, buffers: Buffers) -> _LoadedStep:
         parts = task.step.parts
         with remembering(self.read_ahead.take(task, self._fetches) if task.window else None):
             loaded = [self._load(part, None if parts[1:] else buffers) for part in parts]
@@ -60,7 +64,7 @@ class _LoadStep:
         for key, value in batch.items():
             if self.float_type and torch.is_tensor(value) and value.is_floating_point():
                 batch[key] = converted(value, self.float_type, buffers)
-        return batch, [own.problems for own in loaded]
+        return _LoadedStep(batch, [own.problems for own in loaded])
 
     def _load(self, step: Step, buffers: Buffers | None) -> LoadedBatch:
         loaded = self.splits[step.source].load(step, self.rank, self.training, buffers)

@@ -44,7 +44,7 @@ class TrainLoader(DataLoaderLookalike):
 
     def batches(self, skip: int = 0) -> Iterator[Batch]:
         # A generator, because Lightning makes its first iterator before it knows where it is.
-        start, length = self.progress.start(self.stream), len(self)
+        start, length = self.progress.start(self.stream), self.stream.steps_per_epoch
         start = replace(start, step=max(start.step, skip))
         stop = int(min(length, self.progress.limit()))
         plan = self._steps_from(start)[: max(0, stop - start.step)]

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 from datamodules.datasets.stream import TrainingStream
 from datamodules.plan.position import Position
 
+BATCHES = "batches"  # a key of a state
+
 
 class Progress(Protocol):
     def start(self, stream: TrainingStream) -> Position:
@@ -21,6 +23,12 @@ class Progress(Protocol):
     def state(self) -> dict[str, Any]:
         """What a checkpoint should hold now."""
 
+    def steps_taken(self) -> int:
+        """Optimiser steps since training began."""
+
+    def change_stage(self, stream: TrainingStream) -> bool:
+        """Goes on in another stage's stream. Gives whether the epoch has any steps left there."""
+
 
 class OwnProgress:
     """The position when there is no Trainer to follow."""
@@ -28,15 +36,16 @@ class OwnProgress:
     def __init__(self, stream: TrainingStream) -> None:
         self._stream = stream  # whose steps the positions count
         self._reached = self._next = Position()
+        self._batches = 0  # since training began
 
     def load(self, state: Mapping[str, Any], stream: TrainingStream) -> None:
         self._reached = self._next = stream.restore(state) or Position()
-        self._stream = stream
+        self._stream, self._batches = stream, state.get(BATCHES, 0)
 
     def follow(self, stream: TrainingStream) -> None:
         """Goes on under changed options. Inside an epoch, that is a resume like any other."""
-        if self._next.step:
-            self.load(self._stream.save(self._next), stream)
+        if self._next.step and stream is not self._stream:
+            self.load(self._state_at(self._next), stream)
         elif not self._reached.step or self._reached.finished:
             self._stream = stream
 
@@ -54,7 +63,20 @@ class OwnProgress:
         return math.inf
 
     def note(self, position: Position) -> None:
-        self._reached = position
+        self._reached, self._batches = position, self._batches + 1
 
     def state(self) -> dict[str, Any]:
-        return self._stream.save(self._reached)
+        return self._state_at(self._reached)
+
+    def steps_taken(self) -> int:
+        """With no optimiser in sight, each batch counts as one."""
+        return self._batches
+
+    def change_stage(self, stream: TrainingStream) -> bool:
+        epoch = self._reached.epoch
+        self.load(self.state(), stream)
+        return self._next.epoch == epoch
+
+    def _state_at(self, position: Position) -> dict[str, Any]:
+        count = {} if self._stream.stage is None else {BATCHES: self._batches}
+        return self._stream.save(position) | count

@@ -62,6 +62,14 @@ class Source(ABC):
         """Each record's key. Those that share one, as an image's five captions do, go by order."""
         return kept("keys", self.state, None, lambda: self._filled(self._keys(), np.uint64))
 
+    def file_starts(self) -> list[tuple[int, str]]:
+        """For each file of records: (its first position, the folder that its keys count from)."""
+        return [(0, self.name)]
+
+    def first_caption(self, index: int) -> str:
+        """As the data itself has it, or "" if it can't be told without loading the record."""
+        return ""
+
     def group_keys(self) -> np.ndarray:
         """Records that share one are on the same side of `val_fraction`."""
         return self.keys()

@@ -68,6 +68,11 @@ class TableSource(SourceWithColumns):
     def files(self) -> list[pa.ChunkedArray]:
         return []
 
+    def file_starts(self) -> list[tuple[int, str]]:
+        return [
+            (start, str(own.root)) for start, own in zip(self._starts, self.indexes, strict=False)
+        ]
+
     def groups(self) -> np.ndarray:
         """By prompt."""
         prompts = [pc.list_element(indexed.table["captions"], 0) for indexed in self.indexes]

@@ -70,6 +70,9 @@ class SourceWithColumns(Source):
     def captions(self, index: int) -> list[str]:
         return self._captions(index)[0]
 
+    def first_caption(self, index: int) -> str:
+        return next(iter(self._own_captions(index)[0]), "") if self.fields.has_prompts else ""
+
     def caption_counts(self, indices: np.ndarray) -> np.ndarray:
         return np.array([len(self.captions(index)) for index in indices.tolist()])
 

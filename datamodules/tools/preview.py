@@ -4,9 +4,8 @@ import math
 import os
 import re
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -14,6 +13,8 @@ from torch import Tensor
 
 from datamodules.datasets.base import Dataset
 from datamodules.datasets.split import Split
+from datamodules.datasets.stages import Stages
+from datamodules.datasets.stream import STAGE
 from datamodules.errors import DataError
 from datamodules.imaging.decode import Decoded, decode
 from datamodules.imaging.geometry import covering_size, resize
@@ -28,23 +29,38 @@ from t2i_tokenizers.checkpoints import read_checkpoint
 from t2i_tokenizers.vae import VAEEncoder
 from t2i_tokenizers.vqgan import VQGAN
 
-Named = tuple[str, Step]
 _NAMES = {WINNER: "winner", LOSER: "loser", REFERENCE: "reference"}
 
 
-def steps_from(dataset: Dataset, first: int, world_size: int, count: int) -> list[Named]:
-    plan_of = cache(partial(dataset.plan, world_size=world_size))
-    length = dataset.schedule.step_count(dataset.options.batching(world_size))
-    places = (divmod(number, length) for number in range(first, first + count))
-    return [(f"step {e * length + n} (epoch {e}, batch {n})", plan_of(e)[n]) for e, n in places]
+class Named(NamedTuple):
+    name: str
+    step: Step
+    dataset: Dataset
 
 
-def steps_before(dataset: Dataset, checkpoint: DataPath, count: int) -> tuple[Dataset, list[Named]]:
-    """(the run's dataset, its last steps as far back as the start of their epoch)."""
+def steps_from(stages: Stages, first: int, world_size: int, count: int) -> list[Named]:
+    found: list[Named] = []
+    for stretch in stages.stretches(world_size):
+        numbers = range(
+            max(first, stretch.first), min(first + count, stretch.first + stretch.length)
+        )
+        for number in numbers:
+            stage, start, at = stretch.stream.stage, stretch.start, number - stretch.first
+            name = f"step {number} (epoch {start.epoch}, batch {start.step + at})"
+            name += "" if stage is None else f", stage {stage}"
+            found.append(Named(name, stretch.plan[at], stages.datasets[stage or 0]))
+        if len(found) == count:
+            break
+    return found
+
+
+def steps_before(stages: Stages, checkpoint: DataPath, count: int) -> list[Named]:
+    """The run's last steps, as far back as the start of their epoch or stage."""
     state = find_state(content := read_checkpoint(_file_with_state(checkpoint)))
     if state is None:
         raise DataError(f"{checkpoint} has no position in the data. Use --step instead.")
     end, batching, _ = read_state(state)
+    dataset = stages.datasets[min(state.get(STAGE, 0), len(stages.steps))]
     dataset = dataset.resumed(state, content.get("datamodule_hyper_parameters") or {})
     if found := dataset.changes_since(state):
         raise DataError(f"{checkpoint} was made with other data:\n{found}\nPass that run's config.")
@@ -54,7 +70,7 @@ def steps_before(dataset: Dataset, checkpoint: DataPath, count: int) -> tuple[Da
     numbers = range(max(first, end.step - count), end.step)
     if not numbers:
         raise DataError(f"{checkpoint} was saved before its run took a step. Use --step instead.")
-    return dataset, [(f"epoch {end.epoch}, batch {n}", plan[n - first]) for n in numbers]
+    return [Named(f"epoch {end.epoch}, batch {n}", plan[n - first], dataset) for n in numbers]
 
 
 def _file_with_state(checkpoint: DataPath) -> Path:
@@ -79,9 +95,11 @@ class Painter:
             VAEEncoder(vae) if vae else None,
         )
 
-    def sheet(self, dataset: Dataset, steps: list[Named], rank: int) -> Image.Image:
+    def sheet(self, steps: list[Named], rank: int) -> Image.Image:
         sheets = []
-        for name, step in ((name, part) for name, whole in steps for part in whole.parts):
+        for name, step, dataset in (
+            own._replace(step=part) for own in steps for part in own.step.parts
+        ):
             split = dataset.splits.train[step.source]
             batch, _ = split.load(step, rank, training=True)
             views = split.context(step, rank, training=True).choices(step.rows_of(rank)[0]).views

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from datamodules.errors import DataError
+from datamodules.sources.discovery.companions import are_named_as_a_pair
 from datamodules.sources.discovery.file_kinds import is_image, stem_of
 
 _DEEPEST = 8
@@ -28,7 +29,7 @@ def match_by_ending(images: Mapping[str, str], keys: Iterable[str], where: str) 
             ending = "/".join(images[image].split("/")[-depth:])
             if found := by_ending.get(ending) or by_ending.get(stem_of(ending)):
                 rival = users.setdefault(found[0], image)
-                if len(found) > 1 or stem_of(rival) != stem_of(image):
+                if len(found) > 1 or not _may_share_a_caption(rival, image):
                     raise DataError(
                         f"{where}: {' and '.join(found[:2])} could be for "
                         f"{' or '.join(dict.fromkeys([rival, image]))}. Give each caption its "
@@ -37,6 +38,13 @@ def match_by_ending(images: Mapping[str, str], keys: Iterable[str], where: str) 
                 matched[image] = found[0]
         parts = {key: own for key, own in parts.items() if key not in users}
     return matched
+
+
+def _may_share_a_caption(one: str, other: str) -> bool:
+    """Two formats of an image may, and a target with its condition, of which discovery warns."""
+    folders = one.rpartition("/")[0], other.rpartition("/")[0]
+    is_mirrored = bare_name(one) == bare_name(other) and are_named_as_a_pair(*folders)
+    return stem_of(one) == stem_of(other) or is_mirrored
 
 
 def bare_name(key: str) -> str:
