@@ -214,7 +214,7 @@ def stores(folder: Path) -> None:
 
 def lengthen(root: Path, count: int) -> None:
     """Gives a store of one image so many records, each with its own prompt."""
-    info, writer = StoreInfo.read(DataPath.of(root)), StoreWriter(root)
+    info, writer = StoreInfo.read(DataPath.of(root)), StoreWriter(DataPath.of(root))
     record, text = (
         pq.read_table(root / name)[:1] for name in (info.splits["train"]["index"], info.prompts)
     )

@@ -62,7 +62,7 @@ def test_random_edits_and_stops_against_a_plain_set_of_seen_records(seed):
             numbers += set(chance.sample(range(50), 3)) - set(numbers)  # some come back
             if chance.random() < 0.5:
                 chance.shuffle(numbers)
-        folders = chance.sample("ab", 2 if turn == 5 else chance.choice((1, 2, 2)))
+        folders = chance.sample("ab", 2 if turn in (0, 5) else chance.choice((1, 2, 2)))
         lowest, repeats = chance.choice((0, 0, 4)), 1 + (seed % 3 == 0 and turn > 1)
         options = GO_ON | {
             "train": [write_set(own, files[own], chance.choice(("", "new"))) for own in folders],
@@ -72,7 +72,7 @@ def test_random_edits_and_stops_against_a_plain_set_of_seen_records(seed):
             "max_crop": chance.choice((None, 0.25)),
             "batch_size": (size := chance.randint(1, 4)),
         }
-        steps = None if turn == 5 else chance.randint(0, 3)
+        steps = None if turn == 5 else chance.randint(0, 2) + 4 * (turn == 0)
         now, after = run(ImageTextDataModule(**options), state, steps)
         if steps:  # and a stop in between changes nothing
             first, between = run(ImageTextDataModule(**options), state, 1)
@@ -119,6 +119,8 @@ def test_data_that_has_moved_is_known_again_with_no_cache(cache):
     assert sorted(seen + run(ImageTextDataModule("moved/m.jsonl", **options), state)[0]) == every(
         "a", range(22)
     )
+
+
 def mix(weights):
     """`weights` are by folder."""
     sources = [ImageTextDataModule(f"{folder}/m.jsonl", buckets=8) for folder in weights]

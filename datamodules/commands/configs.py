@@ -111,12 +111,15 @@ def section_for(
     path: str, overrides: Sequence[str], held_out_will_do: bool = False
 ) -> dict[str, Any]:
     """The data config that reads what lies at a path."""
-    if not has_pattern(path.partition("?")[0]) or not is_url(path):
-        own = [pair for pair in _pairs(overrides) if re.match(_OF_STORAGE, pair[0])]
-        module = _build(_section("ImageTextDataModule"), list(chain.from_iterable(own)))
-        if kind := _kind_of_root(root := module.open_dataset().path(path)):
-            return _section(kind, root=path)
-        expand(path, root.storage)  # a wrong path comes before the options that it makes wrong
+    own = [pair for pair in _pairs(overrides) if re.match(_OF_STORAGE, pair[0])]
+    module = _build(_section("ImageTextDataModule"), list(chain.from_iterable(own)))
+    root = module.open_dataset().path(path)
+    is_pattern = has_pattern(path.partition("?")[0])
+    if not (is_pattern and is_url(path)) and (kind := _kind_of_root(root)):
+        return _section(kind, root=path)
+    matches = expand(path, root.storage)  # a wrong path comes before the options it makes wrong
+    if is_pattern and "PackedDataModule" in map(_kind_of_root, matches[:2]):
+        return _section("PackedDataModule", root=path)
     try:
         return _images_or_pairs("train", path, overrides)
     except NoTrainingSplit as error:

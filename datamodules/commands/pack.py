@@ -1,8 +1,9 @@
 """Stores latents, tokens, text embeddings or pixels. Run it again to redo only what is stale."""
 
 import logging
+import re
+from argparse import ArgumentTypeError
 from dataclasses import fields
-from pathlib import Path
 
 from datamodules.commands.options import Parser, positive
 from datamodules.errors import DataError, gist
@@ -14,7 +15,10 @@ def parser() -> Parser:
     parser = Parser("pack", __doc__)
     parser.data_option()
     parser.option(
-        "out", "the store: a new folder, or an earlier store", required=True, metavar="DIR"
+        "out", "the store: a new folder or URL, or an earlier store", required=True, metavar="DIR"
+    )
+    parser.option(
+        "part", "pack only this share of the records; I counts from 0", type=_part, metavar="I/N"
     )
     parser.option("pipeline", "a diffusers pipeline, by hub name or folder", metavar="MODEL")
     parser.option("only", "the half of the pipeline to use", choices=["images", "text"])
@@ -69,18 +73,26 @@ def parser() -> Parser:
     return parser
 
 
+def _part(text: str) -> tuple[int, int]:
+    numbers = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
+    if not numbers or int(numbers[1]) >= int(numbers[2]):
+        raise ArgumentTypeError(f"must be I/N with I from 0 to N - 1, as in 0/8; got {text!r}")
+    return int(numbers[1]), int(numbers[2])
+
+
 def main(args: list[str]) -> None:
     options = parser().parse(args)
     from lightning.fabric import Fabric
 
     from datamodules.commands.configs import open_data
+    from datamodules.datasets.parts import Part
     from datamodules.io.files.configs import find_config
     from datamodules.modules.hooks import BATCH_HOOKS, overridden
     from datamodules.pack.encoders import Settings
     from datamodules.pack.packer import pack
 
-    if "://" in options.out:
-        raise DataError("--out must be a folder on a disk. Copy the finished store to the bucket.")
+    if "://" in options.out and options.num_nodes > 1:
+        raise DataError("Nodes need a disk in common to write one store. Give each its own --part.")
     data = open_data(options.data, options.overrides)
     if data.open_stages().steps:
         raise DataError("Pack each stage by itself, and make the stores the stages.")
@@ -109,10 +121,11 @@ def main(args: list[str]) -> None:
     except (ValueError, RuntimeError) as error:
         raise DataError(f"{gist(error)}. Check --accelerator and --devices.") from error
     fabric.launch()
-    root = Path(options.out).expanduser().absolute()
+    dataset = data.snapshot().open_dataset()
+    dataset.part = options.part and Part(*options.part)
     pack(
-        data.open_dataset(),
-        root,
+        dataset,
+        options.out,
         settings,
         fabric.device,
         source_name=type(data).__name__,

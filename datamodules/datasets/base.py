@@ -17,6 +17,7 @@ import torch
 from datamodules.datasets.dealing import MAX_CROP, for_training
 from datamodules.datasets.fingerprint import fingerprint_of
 from datamodules.datasets.options import HasOptions, with_options
+from datamodules.datasets.parts import Part
 from datamodules.datasets.released import ReleasedRules, as_of_now, released_rules
 from datamodules.datasets.repeats import with_repeats
 from datamodules.datasets.roster import Roster
@@ -166,6 +167,7 @@ class Dataset(ABC):
     def __init__(self, options: Options) -> None:
         self.options = options
         self.released: list[ReleasedRules] | None = None  # for each source
+        self.part: Part | None = None  # if only its images may be read. Set before any is opened.
         self.keeps_all = False  # no record may be left out as an epoch's remainder
 
     @property
@@ -347,7 +349,7 @@ class Dataset(ABC):
         limit = self.options.option_values().get("max_crop")
         return self.released[0].max_crop if self.released and limit == MAX_CROP else limit
 
-    def remote_shards(self) -> list[FileToIndex]:
+    def shards_to_share(self) -> list[FileToIndex]:
         """Those whose indexing the ranks can share."""
         return []
 

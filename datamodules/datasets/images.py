@@ -20,7 +20,7 @@ from datamodules.load.transforms import ImageTransform, load_transform
 from datamodules.plan.batching import Batching
 from datamodules.plan.buckets import Buckets, BucketSpec
 from datamodules.plan.dealing import BucketedRecords
-from datamodules.sources.discovery.opening import open_images, remote_shards
+from datamodules.sources.discovery.opening import open_images, shards_to_share
 from datamodules.sources.images import ImageSource
 from datamodules.sources.index.building import FileToIndex
 from datamodules.sources.index.mapped import IndexedFile
@@ -127,9 +127,9 @@ class ImageDataset(TableDataset):
                 return source
         return open_images(data, self.options.image_root, replace(reading, layout="uncaptioned"))
 
-    def remote_shards(self) -> list[FileToIndex]:
+    def shards_to_share(self) -> list[FileToIndex]:
         found = (
-            remote_shards(getattr(self.options, own), self._reading(own)) for own in self._given
+            shards_to_share(getattr(self.options, own), self._reading(own)) for own in self._given
         )
         return [shard for shards in found for shard in shards]
 
@@ -149,6 +149,7 @@ class ImageDataset(TableDataset):
         self._refuse_idle_options([own for source in sources.values() for own in source.indexes])
         for source in sources.values():
             source.label_like(sources[given[0]])
+            source.to_measure = self.part.holds(source) if self.part else None
             self._join_and_filter(source)
         splits = (
             self._bucketed(sources[name]) if name in given else None for name in Splits._fields

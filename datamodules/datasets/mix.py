@@ -170,8 +170,8 @@ class MixDataset(Dataset):
         shares = [round(weight / sum(weights), 9) for weight in weights]
         return {**super().fingerprint, "weights": " + ".join(map(str, shares))}
 
-    def remote_shards(self) -> list[FileToIndex]:
-        return [shard for source in self.sources for shard in source.remote_shards()]
+    def shards_to_share(self) -> list[FileToIndex]:
+        return [shard for source in self.sources for shard in source.shards_to_share()]
 
     def forget_listings(self) -> None:
         for source in self.sources:

@@ -56,9 +56,10 @@ class Roster:
         self._splits = splits
         self.lengths = [len(split.source) for split in splits]
 
-    def saved(self, seen: Seen, *, whole_paths: bool) -> SavedRoster:
+    def saved(self, seen: Seen, gone: Sequence[SavedRoster], *, whole_paths: bool) -> SavedRoster:
         """Without `whole_paths` it is the same wherever the data lies. Stages need them."""
         depth = _DEEPEST if whole_paths else self._telling_depth
+        depth = max([depth, *(own["depth"] for own in gone)])
         return self._saved_records | {
             "depth": depth,
             "folders": [list(own._replace(path=_tail(own.path, depth))) for own in self._folders],
@@ -71,6 +72,7 @@ class Roster:
         paths = {own.path for own in self._folders}
         depths = (n for n in range(_DEEPEST) if len({_tail(own, n) for own in paths}) == len(paths))
         return next(depths, _DEEPEST)
+
     def changes_since(self, roster: SavedRoster, gone: Sequence[SavedRoster]) -> Changes:
         is_found = np.zeros(sum(self.lengths), bool)
         seen, still_gone, stayed = np.zeros(len(is_found), np.uint32), [], 0
@@ -95,7 +97,9 @@ class Roster:
     def _find(self, saved: SavedRoster, is_taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(the saved blocks that are here, the positions of their records)."""
         now = self._blocks(saved["span"])
-        earlier_folders = self._earlier_folders([Folder(*own) for own in saved["folders"]], saved["depth"])
+        earlier_folders = self._earlier_folders(
+            [Folder(*own) for own in saved["folders"]], saved["depth"]
+        )
         folders = np.where(is_taken[now.starts], -1, earlier_folders[now.folders])
         found, here = matches(_blocks_in(saved), now._replace(folders=folders))
         return found, now.records_in(here)
@@ -105,7 +109,11 @@ class Roster:
         by_path, (same_keys, same_captions) = defaultdict(list), self._votes(then)
         for earlier, folder in enumerate(then):
             by_path[folder.path].append(earlier)
-        unmoved = {(old, new) for new, own in enumerate(self._folders) for old in by_path[_tail(own.path, depth)]}
+        unmoved = {
+            (old, new)
+            for new, own in enumerate(self._folders)
+            for old in by_path[_tail(own.path, depth)]
+        }
 
         def likeness(pair: tuple[int, int]) -> tuple[int, ...]:
             old, new = then[pair[0]], self._folders[pair[1]]
@@ -180,9 +188,7 @@ class Roster:
             for (_, path), number, indices in zip(
                 split.source.file_starts(), numbers, by_file, strict=True
             ):
-                samples = folders.setdefault(
-                    number, Folder(source, path, buckets, {})
-                ).samples
+                samples = folders.setdefault(number, Folder(source, path, buckets, {})).samples
                 for index in indices[:: len(indices) // _SAMPLES or 1][: _SAMPLES - len(samples)]:
                     samples[f"{keys[index]:x}"] = _caption_of(split, int(index))
         return list(folders.values())

@@ -1,7 +1,10 @@
 """A store made by `t2i pack`."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, replace
 from functools import cached_property
+from os import PathLike
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +19,12 @@ from datamodules.datasets.text import ColumnDataset, ColumnOptions
 from datamodules.errors import DataError, require
 from datamodules.imaging.geometry import View
 from datamodules.io.notices import notice
+from datamodules.io.storage import DataPath
+from datamodules.io.urls import is_url
 from datamodules.load.readers.store import StoreReader
 from datamodules.plan.batching import Batching
 from datamodules.plan.dealing import BucketedRecords, Records
+from datamodules.sources.discovery.patterns import expand, has_pattern
 from datamodules.sources.fields import (
     ATTENTION_MASK,
     INPUT_IDS,
@@ -29,6 +35,7 @@ from datamodules.sources.fields import (
 from datamodules.sources.tables.names import field_of
 from datamodules.store.reader import Store
 from datamodules.store.split import StoredSplit
+from datamodules.store.union import open_stores
 from t2i_tokenizers.latents import LatentScaling
 from t2i_tokenizers.prompts import PromptTokenizer
 
@@ -38,7 +45,7 @@ class StoreOptions(ColumnOptions):
     """Latents, tokens, embeddings or pixels from `t2i pack`, memory-mapped.
 
     Args:
-        root: The store's folder.
+        root: The store's folder. A list or a pattern reads several stores as one.
         pixels_per_batch: Replaces batch_size: each bucket's batch is as many images as fit.
         max_crop: The largest share of its area that pooling may cost an image. None is no limit.
         hflip: The probability of taking the flipped copy. By default, that of the packed source.
@@ -46,7 +53,7 @@ class StoreOptions(ColumnOptions):
         keep_dtype: Whether floats reach the batch in the type that they are stored in.
     """
 
-    root: str | Path
+    root: str | Path | Sequence[str | Path]
     _: KW_ONLY
     pixels_per_batch: int | None = None
     max_crop: float | None = MAX_CROP
@@ -67,7 +74,20 @@ class StoreDataset(ColumnDataset):
 
     @cached_property
     def store(self) -> Store:
-        return Store(self.path(self.options.root))
+        given = self.options.root
+        listed = [given] if isinstance(given, str | PathLike) else given
+        is_sound = isinstance(listed, Sequence) and all(
+            isinstance(own, str | PathLike) for own in listed
+        )
+        require(is_sound and len(listed) > 0, "root", given, "a path, a pattern or a list of those")
+        return open_stores([root for own in listed for root in self._roots(os.fspath(own))])
+
+    def _roots(self, given: str) -> list[DataPath]:
+        if not has_pattern(given.partition("?")[0] if is_url(given) else given):
+            return [self.path(given)]
+        return [root for root in expand(given, self._storage) if not root.is_file()] or [
+            self.path(given)
+        ]
 
     @property
     def latent_scaling(self) -> LatentScaling:
@@ -117,18 +137,18 @@ class StoreDataset(ColumnDataset):
         require(0 <= hflip <= 1, "hflip", hflip, "a probability, from 0 to 1")
         if hflip and not packed_hflip:
             raise DataError(
-                f"{store.root} has no flipped copies. Pack data that has hflip above 0."
+                f"{store.name} has no flipped copies. Pack data that has hflip above 0."
             )
         if options.null_reference_ratio and store.info.text_sees_references:
             raise DataError(
-                f"The text in {store.root} has seen the references, so null_reference_ratio cannot "
+                f"The text in {store.name} has seen the references, so null_reference_ratio cannot "
                 f"hide "
                 "them. Pack with --only images, and encode the text live."
             )
         has_empty_text = store.info.empty_prompt is not None or store.info.text_sees_references
         if options.null_text_ratio and not has_empty_text:
             raise DataError(
-                f"{store.root} has no empty context for null_text_ratio. Add empty_context.npy to "
+                f"{store.name} has no empty context for null_text_ratio. Add empty_context.npy to "
                 "the feature set and pack it again, or set null_text_ratio=0."
             )
 
@@ -136,7 +156,7 @@ class StoreDataset(ColumnDataset):
         train, val = worth_opening(train, val, options.val_fraction)
         if options.val_fraction and store.info.recipe.get("settings", {}).get("caption_variants"):
             notice(
-                f"{store.root} holds only augmented captions of its training records, so those "
+                f"{store.name} holds only augmented captions of its training records, so those "
                 "that val_fraction holds out are augmented too. Set it when packing instead."
             )
         names = (train, val, test)
@@ -161,18 +181,18 @@ class StoreDataset(ColumnDataset):
             )
         if self._prompt_transform and is_encoded:
             raise DataError(
-                f"{self.store.root} holds text embeddings, which prompt_transform cannot change. "
+                f"{self.store.name} holds text embeddings, which prompt_transform cannot change. "
                 "Give it to the data that you pack, with --caption-variants N, or pack no text."
             )
         if (self._prompt_transform or options.tokenizer) and not source.fields.has_prompts:
-            raise DataError(f"{self.store.root} holds no prompts to transform or to tokenize.")
+            raise DataError(f"{self.store.name} holds no prompts to transform or to tokenize.")
         reader = StoreReader(source, self.prompt_tokenizer)
         return self._split(reader, records, hflip=hflip, prompt_transform=self._prompt_transform)
 
     def _check_prompt_columns(self, has_embeddings: bool) -> None:
         if has_embeddings:
             raise DataError(
-                f"{self.store.root} holds embeddings of its captions, so prompt_columns cannot "
+                f"{self.store.name} holds embeddings of its captions, so prompt_columns cannot "
                 "replace those. Give the join to the data that you pack, and pack again, which "
                 "encodes only the new text. Or pack with --only images."
             )
@@ -194,7 +214,7 @@ class StoreDataset(ColumnDataset):
         name = self.store.info.recipe.get("source", {}).get("arguments", {}).get("tokenizer")
         if not isinstance(name, str):
             raise DataError(
-                f"{self.store.root} holds token ids, which a change to its prompts would make "
+                f"{self.store.name} holds token ids, which a change to its prompts would make "
                 f"untrue. "
                 "Give the store the tokenizer that made them: tokenizer=..."
             )

@@ -70,7 +70,9 @@ class TrainingStream:
     def save(self, position: Position) -> dict[str, Any]:
         seen = self.schedule.seen(position.onward(), self.batching, self.roster.lengths)
         state = write_state(position, self.batching, self.fingerprint)
-        state |= {ROSTER: self.roster.saved(seen, whole_paths=self.stage is not None)}
+        state |= {
+            ROSTER: self.roster.saved(seen, position.gone, whole_paths=self.stage is not None)
+        }
         state |= {} if self.stage is None else {STAGE: self.stage}
         return state | {RELEASED: list(map(list, self.released))} if self.released else state
 

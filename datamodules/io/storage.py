@@ -3,16 +3,19 @@
 import fnmatch
 import os
 import posixpath
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from datamodules.io.failures import RETRY_SECONDS, MissingFile, UnusableFile, while_away
+from datamodules.io.files.whole import publish, writing_whole
 from datamodules.io.local import LocalFile
 from datamodules.io.notices import notice
 from datamodules.io.remote.client import Refused
@@ -214,6 +217,23 @@ class DataPath:
         assert self.remote is not None
         return self.remote.read_of(version, offset, length)
 
+    def receive(self, file: Path) -> None:
+        """Moves a finished file here. It appears whole or not at all."""
+        if remote := self.remote:
+            remote.put(file)
+        elif file.stat().st_dev == _folder_made_for(self).stat().st_dev:
+            publish(file, Path(self.text))
+        else:
+            with file.open("rb") as original, writing_whole(Path(self.text)) as copy:
+                shutil.copyfileobj(original, copy)
+        file.unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        if remote := self.remote:
+            remote.client.remove(remote.url)
+        else:
+            os.unlink(self.text)
+
     def discard_copy(self) -> None:
         """Removes a remote file's copy from the cache."""
         if remote := self.remote:
@@ -239,6 +259,11 @@ class DataPath:
         assert self.url is not None
         url = self.url.at(path.lstrip("/"))
         return DataPath(url.text, self.storage, url, self.is_link)
+
+
+def _folder_made_for(file: DataPath) -> Path:
+    (folder := Path(file.parent.text)).mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def list_folders_of(paths: Iterable[DataPath], *, pages_too: bool = False) -> None:

@@ -111,8 +111,8 @@ class BaseDataModule(Options, LightningDataModule):
         """Builds any index now: Lightning lets the other ranks wait here without a time limit."""
         with suppress(DataError):  # `setup` raises it, on all ranks together
             for dataset in self.open_stages().datasets:
-                # The ranks share the reading of remote shards, in `setup`.
-                if not (self.trainer and self.trainer.world_size > 1 and dataset.remote_shards()):
+                # The ranks share the reading of these, in `setup`.
+                if not (self.trainer and self.trainer.world_size > 1 and dataset.shards_to_share()):
                     _ = dataset.splits
 
     def setup(self, stage: str = "fit") -> None:

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from datamodules.io.storage import DataPath
 from datamodules.io.threads import map_in_threads
 from datamodules.pack.database import Place
 from datamodules.pack.items import EXTRAS, DatasetItems
-from datamodules.store.shards import KEYS, is_intact, tensors_in
+from datamodules.store.shards import is_intact, keys_in
 from datamodules.store.writer import StoreWriter
 
 Task = tuple[str, np.ndarray]
@@ -42,6 +41,6 @@ def hash_records(
 def stored_items(writer: StoreWriter, shards: Sequence[str], quiet: bool) -> Iterator[Place]:
     """The items in those shards that pass their checksum."""
     for name in tqdm(shards, "Verifying", unit="shard", delay=1, disable=quiet):
-        if is_intact(path := DataPath.of(writer.root / name)):
-            for row, key in enumerate(tensors_in(path.map())[KEYS]):
+        if is_intact(path := writer.root / name):
+            for row, key in enumerate(keys_in(path)):
                 yield Place(key.tobytes().hex(), name, row)

@@ -47,7 +47,7 @@ class Indexer:
             splits=splits,
             prompts=prompts,
             shards=list(self.shards),
-            bytes={name: (self.writer.root / name).stat().st_size for name in names},
+            bytes=self.writer.sizes(names),
             roles=[image.suffix for image in items.images],
             empty_prompt=extra_ids[0] if items.empty else None,
             preview_prompts=extra_ids[bool(items.empty) :],
@@ -61,12 +61,25 @@ class Indexer:
             reference_buckets=items.reference_buckets,
             text_sees_references=items.text_sees_references,
             has_repeats=any(own.source.repeats() is not None for own in items.splits.values()),
+            classes=getattr(items.first.source, "classes", None),
+            part=list(items.dataset.part or ()) or None,
+            whole=self._digest_of_whole(),
             has_weights=items.first.source.has_weights,
             arrays=sorted({key for own in items.encoders for key in own.gives} - _OF_VERSION_1),
             latent_form={
                 name: getattr(items.latent_scaling, name) for name in ("fold", "mean_of_reference")
             },
         )
+
+    def _digest_of_whole(self) -> str:
+        """Of what decides which records the parts of a pack share out."""
+        if not self.items.dataset.part:
+            return ""
+        options = self.items.dataset.options.option_values()
+        sources = {name: split.source.digest for name, split in self.items.splits.items()}
+        excluded = sorted(map(str, self.items.dataset.excluded))
+        choice = [sources, options["val_fraction"], options.get("filters"), excluded]
+        return hashlib.sha256(json.dumps(choice, default=str).encode()).hexdigest()
 
     @property
     def _columns(self) -> tuple[ColumnField, ...]:
@@ -121,7 +134,7 @@ class Indexer:
                 self.left_out |= {record["hash"]: problem} if "hash" in record else {}
             else:
                 yield record
-        if len(problems) == len(split.records):
+        if problems and len(problems) == len(split.records):
             raise DataError(problems[0])
         if len(problems) > allowance(split):
             raise too_many_bad(split, len(problems), problems)

@@ -56,6 +56,8 @@ class DatasetItems:
             )
         self.dataset, self.settings, self.device = dataset, settings, device
         self.splits, self.first = dataset.named_splits, dataset.first_split
+        if part := dataset.part:
+            self.splits = {name: part.of_split(split) for name, split in self.splits.items()}
         self.encoders = load_encoders(settings, device)
         self.image_encoders = [each for each in self.encoders if PIXELS.name in each.takes]
         self.text_encoders = [each for each in self.encoders if PIXELS.name not in each.takes]
@@ -70,7 +72,7 @@ class DatasetItems:
             if isinstance(encoder, TextEncoder):
                 length = dataset.options.option_values().get("max_length")
                 self.tokenizer = encoder.tokenizer(self.tokenizer, length)
-        for split in self.splits.values():
+        for split in dataset.named_splits.values():
             self._check_inputs(split)
         self.text_sees_references = any("references" in own.takes for own in self.text_encoders)
         self.images = self._image_fields()
@@ -124,7 +126,7 @@ class DatasetItems:
             return []
         own, asked = self.dataset.previews, self.settings.preview_prompts
         if own is None:
-            split = self.splits.get("val", self.first)
+            split = self.dataset.named_splits.get("val", self.first)
             first = split.records.indices[:64].tolist()
             texts = (RecordToPack(split, index).texts(None)[0][0] for index in first)
             own = list({text.prompt: text for text in texts}.values())[:8]
@@ -252,7 +254,9 @@ class DatasetItems:
     def _image_fields(self) -> list[ImageField]:
         """Those of the split with the most references."""
         split = max(self.splits.values(), key=lambda split: len(split.source.fields.images))
-        for index in split.records.indices[:64].tolist():
+        name = next(name for name, own in self.splits.items() if own is split)
+        indices = (split if split.records else self.dataset.named_splits[name]).records.indices
+        for index in indices[:64].tolist():
             with suppress(BadRecord):
                 return RecordToPack(split, index).image_fields()
         return list(split.source.fields.images)

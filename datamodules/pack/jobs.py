@@ -1,16 +1,15 @@
 """Divides the items that a store lacks into shards, and says what they will take."""
 
 import logging
-import shutil
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from datamodules.errors import DataError
 from datamodules.io.versions import readable
 from datamodules.pack.database import TEXTS, PackDatabase
 from datamodules.pack.encode import ShardMaker
+from datamodules.store.writer import StoreWriter
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +35,7 @@ def make_jobs(maker: ShardMaker, database: PackDatabase, shard_size: int | None)
 
 
 def announced(
-    jobs: Iterator[Job], database: PackDatabase, root: Path, quiet: bool
+    jobs: Iterator[Job], database: PackDatabase, writer: StoreWriter, quiet: bool
 ) -> Iterator[Job]:
     """The jobs; and after the last, before any has begun, a refusal if they cannot fit."""
     images = texts = size = 0
@@ -45,12 +44,13 @@ def announced(
         texts += len(job.items) * (not job.is_image)
         size += job.bytes
         yield job
-    counts, free = database.counts(), shutil.disk_usage(root).free
+    counts, free = database.counts(), writer.free_bytes()
     all_texts = counts.pop(TEXTS, 0)
+    room = "" if free is None else f" of disk; {readable(free)} is free"
     if not quiet:
         log.info(
             f"To encode: {images} of {sum(counts.values())} images and {texts} of {all_texts} "
-            f"prompts. That takes about {readable(size)} of disk; {readable(free)} is free."
+            f"prompts. That takes about {readable(size)}{room}."
         )
-    if size > free:
-        raise DataError(f"{root} has too little room. Make some, or use --dtype float16.")
+    if free is not None and size > free:
+        raise DataError(f"{writer.root} has too little room. Make some, or use --dtype float16.")

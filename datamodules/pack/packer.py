@@ -38,7 +38,7 @@ _NOT_STORED |= dict.fromkeys(("repeats", "balance", "group_size"))
 
 def pack(
     dataset: Dataset,
-    root: Path,
+    out: str | Path,
     settings: Settings,
     device: torch.device,
     *,
@@ -48,11 +48,13 @@ def pack(
     prune: bool = False,
     quiet: bool = False,
 ) -> None:
-    """Brings the store at `root` up to date. Every rank of the process group calls it.
+    """Brings the store at `out` up to date. Every rank of the process group calls it.
 
     `source_name` is the DataModule's class, and `config` its file. The store keeps both.
     """
+    root = dataset.path(out)
     earlier = _earlier_store(root)
+    _keep_part(root, earlier, dataset)
     as_before = bool(earlier and earlier.recipe.get("settings", {}).get("float32_weights", True))
     settings = replace(settings, float32_weights=as_before)
     writer = StoreWriter(root)
@@ -86,16 +88,23 @@ def pack(
         ) from error
 
 
-def _earlier_store(root: Path) -> StoreInfo | None:
+def _earlier_store(root: DataPath) -> StoreInfo | None:
     try:
-        return StoreInfo.read(DataPath.of(root))
+        return StoreInfo.read(root)
     except NewerStore:
         raise
     except DataError:  # none, or unfinished or damaged, which this pack mends
         return None
 
 
-def _keep_encoders(root: Path, items: DatasetItems) -> None:
+def _keep_part(root: DataPath, earlier: StoreInfo | None, dataset: Dataset) -> None:
+    """The jobs of an array that are all given one --out must not replace each other's work."""
+    if earlier and tuple(earlier.part or ()) != (dataset.part or ()):
+        held = "part {}/{}".format(*earlier.part) if earlier.part else "a whole pack"
+        raise DataError(f"{root} holds {held}. Give each part, and the whole, an --out of its own.")
+
+
+def _keep_encoders(root: DataPath, items: DatasetItems) -> None:
     """A forgotten flag must not throw away hours of encoding."""
     if (earlier := _earlier_store(root)) is None:
         return
@@ -147,7 +156,7 @@ def _fill(
     if database:
         database.add_places(group.read("stored"))
         database.add_records(group.read("hashed"), items)
-        jobs = announced(make_jobs(maker, database, shard_size), database, writer.root, quiet)
+        jobs = announced(make_jobs(maker, database, shard_size), database, writer, quiet)
     group.post("jobs", jobs)
 
     group.post("made", _encode(maker, group, quiet))

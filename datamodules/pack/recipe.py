@@ -13,17 +13,18 @@ import torch
 from datamodules.datasets.base import Dataset, Options
 from datamodules.datasets.features import JDBOptions, MSCOCOOptions
 from datamodules.datasets.images import ImageOptions, PairOptions
+from datamodules.datasets.parts import Part
 from datamodules.datasets.released import ReleasedRules
 from datamodules.datasets.split import Split
 from datamodules.errors import BadRecord, DataError, gist
 from datamodules.io.files.configs import data_section
+from datamodules.io.storage import DataPath
 from datamodules.io.urls import hide_in_options
 from datamodules.pack.encoders import Settings
 from datamodules.pack.hashing import hash_records, hashing_tasks
 from datamodules.pack.items import EXTRAS, DatasetItems
 from datamodules.runtime.cores import core_count
 from datamodules.store.reader import Store
-from datamodules.store.split import StoredSplit
 
 # A store is data, so it may name only these, and never a class path.
 _SOURCES: dict[str, type[Options]] = {
@@ -35,12 +36,13 @@ _SOURCES: dict[str, type[Options]] = {
 
 
 def recipe_of(
-    name: str | None, options: Options, settings: Settings, root: Path, config: Path | None
+    name: str | None, options: Options, settings: Settings, root: DataPath, config: Path | None
 ) -> dict[str, Any]:
     """`name` is that of the DataModule's class."""
     recipe = {
         "settings": asdict(settings),
-        "folder": os.path.relpath(Path.cwd(), root.resolve()),  # where relative paths start
+        # where relative paths start
+        "folder": os.getcwd() if root.url else os.path.relpath(".", os.path.realpath(root.text)),
     }
     source = {
         "name": name,
@@ -70,6 +72,9 @@ def changes(store: Store, dataset: Dataset | None = None) -> Iterator[Change]:
                 arguments = recipe.get("source", {}).get("arguments", {})
                 rules = ReleasedRules(None, arguments.get("color_profile", "ignore"))
                 dataset = dataset.options.open_dataset().follow([rules])
+            if info.part:
+                dataset = dataset.options.open_dataset()
+                dataset.part = Part(*info.part)
             items = DatasetItems(dataset, Settings(**recipe["settings"]), torch.device("cpu"))
             extras = items.hash_record(EXTRAS, 0)["texts"]
     except (KeyError, TypeError) as error:
@@ -88,7 +93,7 @@ def changes(store: Store, dataset: Dataset | None = None) -> Iterator[Change]:
     ids = [n for n in (info.empty_prompt, *info.preview_prompts) if n is not None]
     if extras != list(map(store.text_key, ids)):
         yield Change("The empty prompt or the preview prompts have changed.")
-    stored = {name: StoredSplit(store, name).content_hashes() for name in info.splits}
+    stored = {name: _hashes_in(store, name) for name in info.splits}
     for row in hash_records(items, hashing_tasks(items), core_count(), quiet=False):
         if row["split"] != EXTRAS:
             then = stored.get(row["split"], {}).pop(row["index"], None)
@@ -102,6 +107,12 @@ def changes(store: Store, dataset: Dataset | None = None) -> Iterator[Change]:
     for name, gone in stored.items():
         if gone:
             yield Change(f"{len(gone)} of the store's {name} records are no longer in the source.")
+
+
+def _hashes_in(store: Store, split: str) -> dict[int, str]:
+    """Of its records, by their positions."""
+    table = store.table(store.info.splits[split]["index"], ["index", "hash"])
+    return dict(zip(table["index"].to_pylist(), table["hash"].to_pylist(), strict=True))
 
 
 def _why_left_out(row: dict[str, Any], split: Split, recipe: dict[str, Any]) -> str | None:

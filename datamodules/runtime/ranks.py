@@ -22,6 +22,7 @@ from datamodules.plan.position import CAPTIONS, differences
 from datamodules.runtime.cores import core_count, own_cores
 from datamodules.runtime.torch_private import default_store
 from datamodules.sources.index.building import FileToIndex
+from datamodules.sources.index.first_reading import announce
 
 T = TypeVar("T")
 
@@ -77,14 +78,15 @@ def agree(dataset: Dataset) -> int:
 
 
 def _index_together(dataset: Dataset) -> None:
-    """Each remote shard is read by one rank, which passes its index on.
+    """Each shard that can be shared is read by one rank, which passes its index on.
 
     It goes in short rounds, so that no rank waits in a collective for long.
     """
     (rank, world_size), shards = place(), list[FileToIndex]()
 
     def look() -> tuple[list[str], list[bool]]:
-        shards.extend(dataset.remote_shards())
+        shards.extend(dataset.shards_to_share())
+        announce(shards)
         entries = [shard.entry for shard in shards]
         return [f"{own.parent.name}/{own.name}" for own in entries], list(map(Path.is_dir, entries))
 
@@ -97,11 +99,11 @@ def _index_together(dataset: Dataset) -> None:
         owners = (other for other in range(world_size) if have[other][number])
         shares[next(owners, turn % world_size)].append(number)
 
-    def bundle(number: int) -> tuple[int, bytes]:
+    def bundle(number: int) -> tuple[int, bytes | None]:
         shards[number].index()
         return number, bundled(shards[number].entry)
 
-    def bundles(numbers: list[int]) -> list[tuple[int, bytes]]:
+    def bundles(numbers: list[int]) -> list[tuple[int, bytes | None]]:
         return list(map_in_threads(bundle, numbers, SHARDS_AT_ONCE, waits=True))
 
     with tqdm(
@@ -110,7 +112,8 @@ def _index_together(dataset: Dataset) -> None:
         for start in range(0, max(map(len, shares)), SHARDS_AT_ONCE):
             own = shares[rank][start : start + SHARDS_AT_ONCE]
             for number, content in chain.from_iterable(gather(partial(bundles, own))):
-                shards[number].adopt(content)
+                if content:
+                    shards[number].adopt(content)
                 progress.update()
     for storage in {shards[number].path.storage for number in lacking}:
         storage.servers.forget()  # since the others have added to index_dir

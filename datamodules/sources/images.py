@@ -35,6 +35,8 @@ ImageHashes = Callable[[IndexedFile, ImageColumn], Iterator[np.ndarray]]
 
 
 class ImageSource(TableSource):
+    to_measure: np.ndarray | None = None  # if not all: the records whose images' sizes are read
+
     def __init__(self, indexes: Sequence[IndexedFile], found: Account | None = None) -> None:
         super().__init__(indexes, found)
         first = max(indexes, key=lambda indexed: indexed.info.most_references)
@@ -176,7 +178,7 @@ class ImageSource(TableSource):
         for start, indexed in zip(self._starts, self.indexes, strict=False):
             part = sizes[start : start + len(indexed)]
             if are_needed and indexed.info.most_references > number:
-                np.maximum(sizes_of(indexed, self._witnesses, column), 0, out=part)
+                np.maximum(self._sizes_in(indexed, start, column), 0, out=part)
             part[as_mask(indexed.refs(column).is_null())] = -1
         return sizes
 
@@ -186,16 +188,25 @@ class ImageSource(TableSource):
         sizes, is_absent = np.empty((len(self), 2), np.int32), np.zeros(len(self), bool)
         for start, indexed in zip(self._starts, self.indexes, strict=False):
             own = slice(start, start + len(indexed))
-            sizes[own] = sizes_of(indexed, self._witnesses, FIRST_IMAGE)
+            sizes[own] = self._sizes_in(indexed, start, FIRST_IMAGE)
             if indexed.info.partial:
                 is_absent[own] = sizes[own, 0] == MISSING
-        if len(failed := np.flatnonzero((sizes[:, 0] <= 0) & ~is_absent)):
+        has_failed = (sizes[:, 0] <= 0) & ~is_absent
+        if len(
+            failed := np.flatnonzero(
+                has_failed & (True if self.to_measure is None else self.to_measure)
+            )
+        ):
             notice(
                 f"The sizes of {len(failed):,} images could not be read, such as "
                 f"{self.describe(failed[0])}. They count as square, and are read again at the "
                 "next start. `t2i check` says what is wrong with each."
             )
         return shared(np.maximum(sizes, 0, out=sizes)), shared(is_absent)
+
+    def _sizes_in(self, indexed: IndexedFile, start: int, column: ImageColumn) -> np.ndarray:
+        wanted = True if self.to_measure is None else self.to_measure[start : start + len(indexed)]
+        return sizes_of(indexed, self._witnesses, column, wanted)
 
     def _sampled_files(self) -> Iterator[DataPath]:
         for indexed, row in map(self._locate, sampled(len(self))):

@@ -95,6 +95,7 @@ class IndexInfo:
     partial: bool = False  # absent images are normal, and are left out
     may_vary: bool = False  # it is an object, whose code may give other captions each time
     is_read_in_place: bool = False  # offsets are into the file itself, not into the cache's copy
+    shared_images: str = ""  # the name of the copy of its embedded images, if that is in index_dir
     has_splits: bool = False  # some records say which split they are of
     has_outside_paths: bool = False  # absolute ones, or with `..`
     has_decimal_commas: bool = False

@@ -1,4 +1,4 @@
-"""Keys for the records of a store of version 1 or 2, which holds none."""
+"""The columns of version 3 for an index of version 1 or 2, worked out from those that it has."""
 
 import posixpath
 from functools import reduce
@@ -7,32 +7,34 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamodules.sources.fields import Fields
+from datamodules.plan.forms import LIKE_TARGET
+from datamodules.sources.fields import LOSER, SINGLE, WINNER
 from datamodules.sources.keys import combined, hashes_of
+from datamodules.store.info import StoreInfo
+
+LATER_COLUMNS = ("key", "group_key", "source_key", "form", "repeats")
+NEEDED = ["files", "group"]
 
 
-def keys_of_earlier_store(
-    files: list[pa.ChunkedArray],
-    fields: Fields,
-    records: np.ndarray,
-    groups: np.ndarray,
-    column: str,
-) -> np.ndarray:
-    """From the files' names below the folder that they share. A group goes by its first record."""
-    targets = files[: sum(image.is_target for image in fields.images)]
-    ends = [end.as_py() for names in targets for end in pc.min_max(names).values()]
-    folder = posixpath.commonprefix(ends).rpartition("/")[0]
-    names = (pc.utf8_slice_codeunits(own, len(folder) + 1).combine_chunks() for own in targets)
+def later_column(name: str, index: pa.Table, info: StoreInfo) -> pa.Array:
+    """Keys come from the files' names below the folder that they share."""
+    if name == "repeats":
+        return pa.array(np.ones(len(index), np.int32))
+    if name == "form":
+        return pa.repeat(
+            pa.scalar([LIKE_TARGET] * info.references, pa.list_(pa.int16())), len(index)
+        )
+    slots = [n for n, role in enumerate(info.roles) if role[1:] in (SINGLE, WINNER, LOSER)]
+    names = _below_common_folder([pc.list_element(index["files"], slot) for slot in slots])
+    if name == "source_key":  # of a shard's member, that is its key
+        pattern = r"^.*\.tar#((?:.*/)?[^./]*)\..*$"
+        return pc.replace_substring_regex(names[0].cast(pa.string()), pattern, r"\1")
     keys = reduce(combined, map(hashes_of, names))
-    if column == "key":
-        return keys
-    numbers, firsts = np.unique(groups[records], return_index=True)
-    return keys[records[firsts]][numbers.searchsorted(groups)]
+    _, firsts, groups = np.unique(index["group"], return_index=True, return_inverse=True)
+    return pa.array(keys if name == "key" else keys[firsts][groups])
 
 
-def names_in_earlier_store(files: pa.ChunkedArray) -> pa.StringArray:
-    """For `source_key`: a shard member's key, or a file's path from the folder that all share."""
-    ends = [end.as_py() for end in pc.min_max(files).values()]
+def _below_common_folder(columns: list[pa.ChunkedArray]) -> list[pa.Array]:
+    ends = [end.as_py() for names in columns for end in pc.min_max(names).values()]
     folder = posixpath.commonprefix(ends).rpartition("/")[0]
-    names = pc.utf8_slice_codeunits(files, len(folder) + 1).combine_chunks().cast(pa.string())
-    return pc.replace_substring_regex(names, r"^.*\.tar#((?:.*/)?[^./]*)\..*$", r"\1")
+    return [pc.utf8_slice_codeunits(own, len(folder) + 1).combine_chunks() for own in columns]

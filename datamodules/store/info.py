@@ -12,7 +12,7 @@ from datamodules.errors import DataError, gist
 from datamodules.io.files.text import read_text
 from datamodules.io.limits import Limits
 from datamodules.io.storage import DataPath
-from datamodules.sources.fields import ColumnField
+from datamodules.sources.fields import REFERENCE, ColumnField
 from datamodules.sources.tables.records import CELLS, WEIGHTS
 from t2i_tokenizers.latents import LatentScaling
 
@@ -63,11 +63,14 @@ class StoreInfo:
     latent_form: dict[str, Any] = field(default_factory=dict)  # any more of LatentScaling
     version: int = VERSION
     # From version 3 on:
-    references: int | None = None  # how many of `roles` are references
+    references: int = 0  # how many of `roles` are references
     has_repeats: bool = False  # by kohya's folders
     reference_buckets: list[list[list[int]]] | None = None  # if they are not the targets'
     # Then a record's prompts are its captions and its own empty one, and again for a flipped copy.
     text_sees_references: bool = False
+    classes: list[str] | None = None  # what labels count
+    part: list[int] | None = None  # [I, N] of `--part`
+    whole: str = ""  # a digest of the source that it is a part of
 
     @property
     def latent_scaling(self) -> LatentScaling:
@@ -109,7 +112,8 @@ class StoreInfo:
             names = (
                 own.name for own in fields(cls) if own.name in content or not _has_default(own)
             )
-            info = cls(**{name: content[name] for name in names})
+            earlier: dict[str, Any] = {"references": int(f"_{REFERENCE}" in content["roles"])}
+            info = cls(**earlier | {name: content[name] for name in names})
             info.validate()
         except DataError:
             raise

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from functools import cache, cached_property, lru_cache, partial
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache, partial
 from threading import Lock
 from typing import Any
 
@@ -20,6 +21,7 @@ from datamodules.sources.fields import (
     TEXT_ARRAYS,
     Text,
 )
+from datamodules.store.earlier import LATER_COLUMNS, NEEDED, later_column
 from datamodules.store.info import INFO, StoreInfo
 from datamodules.store.remote import remote_tensors
 from datamodules.store.shards import KEYS, STARTS, RaggedRows, rows_in, tensors_in
@@ -38,17 +40,44 @@ class DamagedStore(DataError):
 
 
 class Store:
-    def __init__(self, root: DataPath) -> None:
-        self.root, self.info = root, StoreInfo.read(root)
+    def __init__(self, root: DataPath, info: StoreInfo | None = None) -> None:
+        self.root, self.info = root, info or StoreInfo.read(root)
+        self._verified: set[str] = set()
+        self._keep_shards()
+
+    @property
+    def members(self) -> Sequence["Store"]:
+        return [self]
+
+    @property
+    def name(self) -> str:
+        return str(self.root)
+
+    def check_sizes(self) -> None:
+        root = self.root
         if root.lists_versions:  # or each would be a request, so it is left till its use
             list_folders_of(root / name for name in self.info.bytes)
             for name, size in self.info.bytes.items():
                 self._check_size(root / name, size)
-        table = cache(partial(self.table, self.info.prompts))
+
+    def starts_in(self, split: str) -> list[tuple[int, str]]:
+        """For each source that was packed: (its first position, the folder of its store)."""
+        return [(0, str(self.root))]
+
+    @cached_property
+    def _prompts(self) -> KeptTable:
+        name = self.info.prompts
+        return KeptTable("prompts", self.state_of(name), partial(self.pieces, name, ["prompt"]))
+
+    @cached_property
+    def _text_places(self) -> np.ndarray:
+        table = partial(self.table, self.info.prompts, ["shard", "row"])
         state = self.state_of(self.info.prompts)
-        self._prompts = KeptTable("prompts", state, lambda: table().select(["prompt"]))
-        self._text_places = kept("places", state, None, lambda: stacked(table(), "shard", "row"))
-        self._keep_shards()
+        return kept("places", state, None, lambda: stacked(table(), "shard", "row"))
+
+    def prepare(self) -> None:
+        """Unpacks now what each worker would otherwise unpack for itself."""
+        _ = self._prompts, self._text_places
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_shard"}
@@ -66,7 +95,7 @@ class Store:
         return {name: array[row] for name, array in self._shard(shard).items()}
 
     def items(self, places: np.ndarray) -> dict[str, list[np.ndarray]]:
-        """The same for many (shard, row), whose arrays have the same names."""
+        """Views of the items at many (shard, row), whose arrays have the same names."""
         found = [(self._shard(shard), row) for shard, row in places.tolist()]
         return {name: [arrays[name][row] for arrays, row in found] for name in found[0][0]}
 
@@ -90,15 +119,31 @@ class Store:
     def state_of(self, index: str) -> str | None:
         """An index is named by its content. In a large store, it is unpacked into the cache."""
         records = sum(split["records"] for split in self.info.splits.values())
-        return index if records >= MANY_RECORDS else None
+        return index if records >= MANY_RECORDS or len(self.members) > 1 else None
 
-    def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+    def table(self, name: str, columns: list[str]) -> pa.Table:
+        return pa.concat_tables(self.pieces(name, columns))
+
+    def pieces(self, name: str, columns: list[str]) -> Iterator[pa.Table]:
+        """Some columns of an index, a row group at a time. There is always one piece or more."""
+        if self.info.version < 3 and (lacking := set(columns) & set(LATER_COLUMNS)):
+            index = self.table(name, list({*columns, *NEEDED} - lacking))
+            made = {own: later_column(own, index, self.info) for own in lacking}
+            yield pa.table({own: made[own] if own in made else index[own] for own in columns})
+            return
         path = self.root / name
         content = path.expecting(path.map)
-        if hashlib.sha256(content).hexdigest() != path.stem:
+        if name not in self._verified and hashlib.sha256(content).hexdigest() != path.stem:
             raise DamagedStore.at(path)
+        self._verified.add(name)
         with pq.ParquetFile(content) as file:
-            return file.read(columns, use_threads=False)
+            if not file.num_row_groups:
+                yield file.schema_arrow.empty_table().select(columns)
+            for group in range(file.num_row_groups):
+                yield file.read_row_group(group, columns, use_threads=False).select(columns)
+
+    def path_of(self, shard: int) -> DataPath:
+        return self.root / self.info.shards[shard]
 
     def _keep_shards(self) -> None:
         mapped = lru_cache(_MAPPED_AT_ONCE)(lambda shard: rows_in(self._map(shard)))
@@ -111,7 +156,7 @@ class Store:
         self._shard = one_at_a_time if self.root.threads else mapped
 
     def _map(self, shard: int) -> dict[str, np.ndarray]:
-        path = self.root / self.info.shards[shard]
+        path = self.path_of(shard)
         try:
             if path.is_read_by_range:
                 tensors = remote_tensors(path, self.info.bytes[self.info.shards[shard]])

@@ -120,6 +120,16 @@ def narrowed(name: str, values: torch.Tensor, vocab_size: int | None) -> torch.T
     return values.to(next(kind for kind in kinds if largest <= torch.iinfo(kind).max))
 
 
+def keys_in(shard: DataPath) -> np.ndarray:
+    """Its rows' keys, with nothing else read."""
+    length = int.from_bytes(shard.read(0, 8), "little")
+    entry = json.loads(shard.read(8, length))[KEYS]
+    first, last = entry["data_offsets"]
+    return np.frombuffer(shard.read(8 + length + first, last - first), np.uint8).reshape(
+        entry["shape"]
+    )
+
+
 def checksum(path: DataPath) -> str:
     with path.open() as file:
         return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]

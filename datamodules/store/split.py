@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from datamodules.errors import DataError
 from datamodules.io.cache.arrays import KeptTable, kept, shared
-from datamodules.plan.forms import LIKE_TARGET, Forms
+from datamodules.plan.forms import Forms
 from datamodules.sources.account import Account
 from datamodules.sources.columns import Column
 from datamodules.sources.fields import (
@@ -30,8 +30,7 @@ from datamodules.sources.tables.records import CELLS, WEIGHTS
 from datamodules.sources.wanted import SOURCE_KEY
 from datamodules.sources.with_columns import Captions, SourceWithColumns
 from datamodules.store.columns import StoredColumn
-from datamodules.store.earlier import keys_of_earlier_store, names_in_earlier_store
-from datamodules.store.reader import Store, buckets_of, stacked
+from datamodules.store.reader import Store, buckets_of
 from datamodules.store.shards import BFLOAT16, RAGGED
 
 
@@ -45,7 +44,8 @@ class StoredSplit(SourceWithColumns):
 
     def __init__(self, store: Store, split: str, keep_dtype: bool = False) -> None:
         self._keep_dtype = keep_dtype
-        self.store, self.name = store, f"{store.root} ({split})"
+        self.store, self.name = store, f"{store.name} ({split})"
+        self._starts = store.starts_in(split)
         self.is_remote, self.has_weights = store.root.threads > 0, store.info.has_weights
         entry = store.info.splits[split]
         self.digest, self.fixed_caption = entry["digest"], entry["fixed_caption"]
@@ -53,7 +53,7 @@ class StoredSplit(SourceWithColumns):
         self.state, info = store.state_of(self._file), store.info
         self._keep_arrays()
         own = [*(CELLS + key for key in info.columns), *[WEIGHTS] * info.has_weights]
-        cells = partial(store.table, self._file, own)
+        cells = partial(store.pieces, self._file, own)
         self._cells = KeptTable("cells", self.state, cells) if own else None
         self.fields = self._declared_fields()
 
@@ -85,12 +85,10 @@ class StoredSplit(SourceWithColumns):
         info, count = self.store.info, len(self.fields.reference_slots)
         if not count or self.store.buckets is None:
             return None
-        by_record = np.full((len(self.records), count), LIKE_TARGET, np.int16)
-        if info.references:
-            by_record = pc.list_flatten(self.store.table(self._file, ["form"])["form"]).to_numpy()
+        by_record = pc.list_flatten(self._column("form")).to_numpy()
         forms = Forms.of(
             buckets_of(info.reference_buckets) or self.store.buckets,
-            by_record.reshape(-1, info.references or 1)[:, :count],
+            by_record.reshape(-1, info.references)[:, :count],
         )
         return replace(forms, form_of=shared(self._spread(forms.form_of)))
 
@@ -104,9 +102,14 @@ class StoredSplit(SourceWithColumns):
         return kept("group keys", self.state, len(self), partial(self._stored_keys, "group_key"))
 
     def _stored_keys(self, column: str) -> np.ndarray:
-        if self.store.info.version >= 3:
-            return self._spread(self.store.table(self._file, [column])[column].to_numpy())
-        return keys_of_earlier_store(self.files(), self.fields, self.records, self.groups(), column)
+        return self._spread(self._column(column).to_numpy())
+
+    def file_starts(self) -> list[tuple[int, str]]:
+        return self._starts
+
+    def _column(self, name: str) -> pa.ChunkedArray:
+        """Of the index, which has a row for each stored record."""
+        return self.store.table(self._file, [name])[name]
 
     def usable(self) -> np.ndarray:
         return super().usable() & self._spread(np.ones(len(self.records), bool))
@@ -118,7 +121,7 @@ class StoredSplit(SourceWithColumns):
         return list(self._files.columns.values())
 
     def groups(self) -> np.ndarray:
-        stored = self.store.table(self._file, ["group"])["group"].to_numpy()
+        stored = self._column("group").to_numpy()
         groups = np.full(len(self), stored[0])
         groups[self.records] = stored
         return groups
@@ -129,7 +132,7 @@ class StoredSplit(SourceWithColumns):
     def repeats(self) -> np.ndarray | None:
         if not self.store.info.has_repeats:
             return None
-        return self._spread(self.store.table(self._file, ["repeats"])["repeats"].to_numpy())
+        return self._spread(self._column("repeats").to_numpy())
 
     @property
     def extra_digests(self) -> dict[str, str]:
@@ -161,9 +164,7 @@ class StoredSplit(SourceWithColumns):
         return self._cells.columns[WEIGHTS][int(self.records.searchsorted(np.int32(index)))].as_py()
 
     def _source_keys(self) -> Iterator[pa.Array]:
-        if self.store.info.version < 3:
-            return iter([names_in_earlier_store(self.files()[0])])
-        keys = self.store.table(self._file, [SOURCE_KEY])[SOURCE_KEY]
+        keys = self._column(SOURCE_KEY)
         return iter(keys.take(self._spread(np.arange(len(self.records)))).chunks)
 
     @property
@@ -191,14 +192,10 @@ class StoredSplit(SourceWithColumns):
         )
         return math.lcm(*strides)
 
-    def content_hashes(self) -> dict[int, str]:
-        hashes = self.store.table(self._file, ["hash"])["hash"].to_pylist()
-        return dict(zip(self.records.tolist(), hashes, strict=True))
-
     def _declared_fields(self) -> Fields:
         """All records have what the first one has, but for references."""
         first, images, count = self.records[0], [], self.store.info.references
-        references = list(map(reference_name, range(1 if count is None else count)))
+        references = list(map(reference_name, range(count)))
         for slot, suffix in enumerate(self.store.info.roles):
             is_reference = suffix[1:] in references
             having = (
@@ -246,38 +243,50 @@ class StoredSplit(SourceWithColumns):
         return "bfloat16" if array.dtype == BFLOAT16 else array.dtype.name
 
     def _keep_arrays(self) -> None:
-        numbers = ["index", "bucket", "label", "height", "width", "shards", "rows", "prompts"]
-        index = cache(partial(self.store.table, self._file, numbers))
+        """A column at a time, so that a large store's first opening takes little memory."""
 
         def keep(name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
             return kept(f"stored {name}", self.state, len(self), compute)
 
-        def column(name: str) -> np.ndarray:
-            return index()[name].to_numpy()
-
-        def places() -> np.ndarray:
-            flat = np.stack([pc.list_flatten(index()[c]).to_numpy() for c in ("shards", "rows")], 1)
-            return self._spread(flat.reshape(len(index()), len(self.store.info.roles), -1, 2))
+        def spread(*columns: str) -> np.ndarray:
+            """[position, column], or for lists [position, item, column]."""
+            found, start = None, 0
+            for piece in filter(len, self.store.pieces(self._file, list(columns))):
+                values = np.stack([_as_rows(piece[name]) for name in columns], -1)
+                if found is None:
+                    found = np.zeros((len(self), *values.shape[1:]), values.dtype)
+                found[self.records[start : start + len(piece)]] = values
+                start += len(piece)
+            assert found is not None
+            return found
 
         def prompt_starts() -> np.ndarray:
-            counts = self._spread(pc.list_value_length(index()["prompts"]).to_numpy())
+            counts = self._spread(pc.list_value_length(self._column("prompts")).to_numpy())
             return np.concatenate([[0], np.cumsum(counts)])
 
-        self.records = keep("records", lambda: column("index"))
-        self.bucket_of = keep("buckets", lambda: self._spread(column("bucket")))
-        self.labels = keep("labels", lambda: self._spread(column("label")))
-        self._sizes = keep("sizes", lambda: self._spread(stacked(index(), "height", "width")))
-        self.places = keep("places", places)  # [record, slot, flipped] gives (shard, row)
-        self.prompt_ids = keep("prompts", lambda: pc.list_flatten(index()["prompts"]).to_numpy())
+        by_flip = (len(self), len(self.store.info.roles), -1, 2)
+        self.records = keep("records", lambda: self._column("index").to_numpy())
+        self.bucket_of = keep("buckets", lambda: spread("bucket")[:, 0])
+        self.labels = keep("labels", lambda: spread("label")[:, 0])
+        self._sizes = keep("sizes", lambda: spread("height", "width"))
+        # [record, slot, flipped] gives (shard, row)
+        self.places = keep("places", lambda: spread("shards", "rows").reshape(by_flip))
+        self.prompt_ids = keep(
+            "prompts", lambda: pc.list_flatten(self._column("prompts")).to_numpy()
+        )
         self.prompt_starts = keep("prompt starts", prompt_starts)
 
     @cached_property
     def _files(self) -> KeptTable:
-        def by_position() -> pa.Table:
-            files = self.store.table(self._file, ["files"])["files"]
-            files = files.take(self._spread(np.arange(len(self.records))))
-            slots = range(len(self.store.info.roles))
-            return pa.table({str(slot): pc.list_element(files, slot) for slot in slots})
+        def by_position() -> Iterator[pa.Table]:
+            """A position that has no record gets the next one's files."""
+            slots, first, position = range(len(self.store.info.roles)), 0, 0
+            for piece in filter(len, self.store.pieces(self._file, ["files"])):
+                records, first = self.records[first : first + len(piece)], first + len(piece)
+                stop = len(self) if first == len(self.records) else int(records[-1]) + 1
+                rows = records.searchsorted(np.arange(position, stop)).clip(max=len(piece) - 1)
+                files, position = piece["files"].take(rows), stop
+                yield pa.table({str(slot): pc.list_element(files, slot) for slot in slots})
 
         return KeptTable("files", self.state, by_position)
 
@@ -292,3 +301,10 @@ def _in_order(names: Iterable[str]) -> list[str]:
     """The usual ones first."""
     usual = [array.name for array in (*IMAGE_ARRAYS, *TEXT_ARRAYS)]
     return [name for name in usual if name in names] + sorted(set(names) - set(usual))
+
+
+def _as_rows(column: pa.ChunkedArray) -> np.ndarray:
+    """Lists, which are all of one length, become rows."""
+    if pa.types.is_list(column.type):
+        return pc.list_flatten(column).to_numpy().reshape(len(column), -1)
+    return column.to_numpy()

@@ -1,6 +1,5 @@
 """Writes into a store so that a stop at any moment leaves the previous one whole."""
 
-import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
@@ -14,8 +13,9 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from datamodules.errors import DataError
-from datamodules.io.files.whole import publish
-from datamodules.io.storage import DataPath
+from datamodules.io.cache.entries import cache_folder
+from datamodules.io.storage import DataPath, versions_of
+from datamodules.sources.keys import hash_of
 from datamodules.store.info import CONTENT, INFO, MARKER, StoreInfo, is_store
 from datamodules.store.shards import checksum
 
@@ -23,38 +23,63 @@ _GROUP_ROWS = 8192
 
 
 class StoreWriter:
-    def __init__(self, root: Path) -> None:
-        self.root, self.scratch = root, root / MARKER / "scratch"
+    """Files are finished in a scratch folder on a disk, and then moved or uploaded."""
+
+    def __init__(self, root: DataPath) -> None:
+        self.root, self._own_folder = root, Path(root.text) / MARKER
+        if root.url:
+            self._own_folder = cache_folder() / "packs" / f"{hash_of(root.text):x}"
+        self.scratch = self._own_folder / "scratch"
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """Makes the folder a store, or refuses it, and keeps other packs out meanwhile."""
+        """Makes the folder a store, or refuses it, and keeps other packs out meanwhile.
+
+        At a URL the lock holds only for this machine. Another's pack does no harm there: no file
+        but store.json is ever changed, and that is written last, whole.
+        """
         root = self.root
-        if (
-            root.exists()
-            and not is_store(DataPath.of(root))
-            and (not root.is_dir() or any(root.iterdir()))
-        ):
+        is_empty = not root.exists() or (root.is_folder() and not any(root.listing(hidden=True)))
+        if not is_empty and not is_store(root):
             raise DataError(
                 f"{root} is neither empty nor a store of `t2i pack`, so it is left alone. "
                 "Give --out a new folder."
             )
-        (root / MARKER).mkdir(parents=True, exist_ok=True)
+        self._own_folder.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(root / MARKER / "lock").acquire(timeout=0)
+            lock = FileLock(self._own_folder / "lock").acquire(timeout=0)
         except Timeout:
             raise DataError(f"Another `t2i pack` is writing to {root}. Wait for it.") from None
         with lock:
             shutil.rmtree(self.scratch, ignore_errors=True)
-            for folder in (self.scratch, root / "shards", root / "index"):
-                folder.mkdir(exist_ok=True)
+            self.scratch.mkdir()
+            if root.url:  # where there are no empty folders
+                self._write(f"{MARKER}/begun", lambda file: file.write(b"t2i pack\n"))
             yield
             shutil.rmtree(self.scratch, ignore_errors=True)
 
     def files(self, folder: str) -> list[str]:
         """The store's own files in a sub-folder, whether store.json lists them or not."""
-        names = (f"{folder}/{name}" for name in os.listdir(self.root / folder))
-        return sorted(filter(CONTENT.fullmatch, names))
+        self.root.storage.servers.forget()
+        names = (self.root / folder).listing().files if (self.root / folder).is_folder() else []
+        return list(filter(CONTENT.fullmatch, (f"{folder}/{name}" for name in names)))
+
+    def sizes(self, names: list[str]) -> dict[str, int]:
+        self.root.storage.servers.forget()
+        sizes = {}
+        for name, version in zip(
+            names, versions_of([self.root / own for own in names]), strict=True
+        ):
+            if version is None:
+                raise DataError(
+                    f"{self.root / name} was deleted during this pack, perhaps by another one with "
+                    "--prune. Run this command again, alone."
+                )
+            sizes[name] = version.size
+        return sizes
+
+    def free_bytes(self) -> int | None:
+        return None if self.root.url else shutil.disk_usage(self.root.text).free
 
     def add_shard(self, data: bytes) -> str:
         return self._write("shards/{}.safetensors", lambda file: file.write(data))
@@ -73,9 +98,9 @@ class StoreWriter:
     def unused_bytes(self, info: StoreInfo, prune: bool) -> int:
         """Of the files that earlier packs left. With `prune`, they are deleted."""
         names = {*self.files("shards"), *self.files("index")} - set(info.bytes)
-        size = sum((self.root / name).stat().st_size for name in names)
+        size = sum(self.sizes(sorted(names)).values())
         for name in names if prune else ():
-            (self.root / name).unlink()
+            (self.root / name).remove()
         return size
 
     def _write(self, pattern: str, fill: Callable[[IO[bytes]], object]) -> str:
@@ -85,7 +110,7 @@ class StoreWriter:
             with partial.open("wb") as file:
                 fill(file)
             name = pattern.format(checksum(DataPath.of(partial)))
-            publish(partial, self.root / name)
+            (self.root / name).receive(partial)
         finally:
             partial.unlink(missing_ok=True)
         return name

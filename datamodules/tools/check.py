@@ -31,7 +31,8 @@ def check(dataset: Dataset, packed_from: Dataset | None = None) -> Survey:
         _add_unused_splits(dataset, survey)
         survey.worst_pooled_crop = worst_crop(dataset, 1)
         sources = (own.split.source for own in survey.splits.values())
-        for store in {source.store for source in sources if isinstance(source, StoredSplit)}:
+        stores = {source.store for source in sources if isinstance(source, StoredSplit)}
+        for store in (member for own in stores for member in own.members):
             survey.problems += _inspect_store(store, packed_from)
         if not any(problem.kind == "checksum" for problem in survey.problems):
             for name in survey.splits:

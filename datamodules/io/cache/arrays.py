@@ -4,7 +4,8 @@ They are kept in the cache and memory-mapped, so the ranks and workers of a node
 A small data set does without, and so does one whose cache cannot be written.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from datamodules.io.cache.entries import CannotWrite, cached, mark_used
 from datamodules.io.storage import DataPath
 
 MANY_RECORDS = 50_000
-_FILE = "array.npy"
+_FILE, _TABLE = "array.npy", "table.arrow"
+_ROWS_IN_A_PIECE = 1 << 18  # finding a row takes longer with each piece
 _IN_USE: WeakValueDictionary[int, "_Mapped"] = WeakValueDictionary()
 
 
@@ -57,16 +59,21 @@ def state_of_arrays(*arrays: np.ndarray) -> str | None:
 
 
 class KeptTable:
-    """As `kept`, for columns of text or lists."""
+    """Columns of text or lists, kept as `kept` keeps an array, and written a piece at a time."""
 
-    def __init__(self, purpose: str, state: str | None, compute: Callable[[], pa.Table]) -> None:
-        def serialized() -> np.ndarray:
-            table, sink = compute(), pa.BufferOutputStream()
-            with pa.ipc.new_stream(sink, table.schema) as stream:
-                stream.write_table(table)
-            return np.frombuffer(sink.getvalue(), np.uint8)
+    def __init__(
+        self, purpose: str, state: str | None, pieces: Callable[[], Iterable[pa.Table]]
+    ) -> None:
+        def build(entry: Path) -> None:
+            with (entry / _TABLE).open("wb") as file:
+                _write_stream(pieces(), file)
 
-        self._bytes = kept(purpose, state, None, serialized)
+        with suppress(CannotWrite):
+            if state is not None:
+                self._bytes = _mapped(cached(purpose, None, state, _TABLE, build) / _TABLE)
+                return
+        _write_stream(pieces(), sink := pa.BufferOutputStream())
+        self._bytes = np.frombuffer(sink.getvalue(), np.uint8)
 
     def __getstate__(self) -> dict[str, object]:
         return {"_bytes": self._bytes}
@@ -75,6 +82,17 @@ class KeptTable:
     def columns(self) -> dict[str, pa.ChunkedArray]:
         table = pa.ipc.open_stream(pa.py_buffer(self._bytes)).read_all()
         return dict(zip(table.column_names, table.columns, strict=True))
+
+
+def _write_stream(pieces: Iterable[pa.Table], sink: Any) -> None:
+    pieces = iter(pieces)
+    waiting = next(pieces)
+    with pa.ipc.new_stream(sink, waiting.schema) as stream:
+        for piece in pieces:
+            if len(waiting := pa.concat_tables([waiting, piece])) >= _ROWS_IN_A_PIECE:
+                stream.write_table(waiting.combine_chunks())
+                waiting = waiting[:0]
+        stream.write_table(waiting.combine_chunks())
 
 
 def mark_arrays_used() -> None:
@@ -101,8 +119,11 @@ class _Mapped(np.ndarray):
 def _mapped(file: Path) -> np.ndarray:
     """Not through np.load, whose map would hold a file handle."""
     with file.open("rb") as header:
-        np.lib.format.read_magic(header)
-        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(header)
+        if file.name == _FILE:
+            np.lib.format.read_magic(header)
+            shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(header)
+        else:
+            shape, is_fortran, dtype = (-1,), False, np.dtype(np.uint8)
         values = np.frombuffer(DataPath.of(file).map()[header.tell() :], dtype)
     array = values.reshape(shape, order="F" if is_fortran else "C").view(_Mapped)
     array.file, _IN_USE[id(array)] = file, array

@@ -7,17 +7,17 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryDirectory
 from typing import IO
 
 from datamodules.errors import gist
 from datamodules.io.cache.entries import cached
 from datamodules.io.cache.seals import SEAL
 from datamodules.io.failures import StorageError, UnusableFile
-from datamodules.io.files.whole import writing_whole
 from datamodules.io.notices import warn
-from datamodules.io.storage import DataPath, list_folders_of
+from datamodules.io.storage import DataPath, Storage, list_folders_of
 from datamodules.io.threads import REQUESTS_AT_ONCE, map_in_threads
 
 SHARED_SUFFIX = ".t2i-index"
@@ -55,6 +55,12 @@ def state_by_content(paths: list[DataPath]) -> str:
     return digest.hexdigest()
 
 
+def shared_entry(entry: Path, storage: Storage) -> DataPath:
+    """Where `index_dir` has it, or will."""
+    name = f"{entry.parent.name}-{entry.stem}{SHARED_SUFFIX}"
+    return DataPath.of(storage.index_dir or "", storage) / name
+
+
 def cached_index(
     purpose: str,
     source: DataPath | None,
@@ -67,8 +73,7 @@ def cached_index(
         return cached(purpose, str(source) if source else None, state, options, build)
     folder, is_shared = DataPath.of(source.storage.index_dir, source.storage), True
 
-    def shared(entry: Path) -> DataPath:
-        return folder / f"{entry.parent.name}-{entry.stem}{SHARED_SUFFIX}"
+    shared = partial(shared_entry, storage=source.storage)
 
     def fetch_or_build(entry: Path) -> None:
         nonlocal is_shared
@@ -82,9 +87,7 @@ def cached_index(
     if folder.url:
         list_folders_of([folder / "any"])
     entry = cached(purpose, str(source), state, options, fetch_or_build)
-    # Embedded images are the data itself, which each node must copy anyway.
-    is_small = {own.name for own in entry.iterdir()} <= {*_SHARED_FILES, SEAL}
-    if is_small and not (is_shared and shared(entry).is_file()):
+    if _can_be_shared(entry) and not (is_shared and shared(entry).is_file()):
         try:
             _publish(entry, shared(entry))
         except (OSError, StorageError) as error:
@@ -92,7 +95,14 @@ def cached_index(
     return entry
 
 
-def bundled(entry: Path) -> bytes:
+def _can_be_shared(entry: Path) -> bool:
+    """Not if it holds a copy of embedded images."""
+    return {own.name for own in entry.iterdir()} <= {*_SHARED_FILES, SEAL}
+
+
+def bundled(entry: Path) -> bytes | None:
+    if not _can_be_shared(entry):
+        return None
     _bundle(entry, file := io.BytesIO())
     return file.getvalue()
 
@@ -113,12 +123,7 @@ def _bundle(entry: Path, file: IO[bytes]) -> None:
 
 
 def _publish(entry: Path, target: DataPath) -> None:
-    """It appears whole or not at all."""
-    if remote := target.remote:
-        with NamedTemporaryFile(dir=entry.parent) as file:
+    with TemporaryDirectory() as folder:
+        with (bundle := Path(folder, "bundle")).open("wb") as file:
             _bundle(entry, file)
-            file.flush()
-            return remote.put(Path(file.name))
-    with writing_whole(Path(str(target))) as whole:
-        _bundle(entry, whole)
-    return None
+        target.receive(bundle)

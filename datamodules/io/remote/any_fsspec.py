@@ -1,6 +1,7 @@
 """Any other URL that fsspec knows, such as gs://, az:// or sftp://."""
 
 import posixpath
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from datamodules.io.failures import MissingFile
+from datamodules.io.files.whole import PARTIAL
 from datamodules.io.remote.client import Answer, Client, Entries, Piece
 from datamodules.io.urls import Url
 from datamodules.io.versions import REMOTE_FOLDER, Status, TooLarge, Version
@@ -65,9 +67,17 @@ class FsspecClient(Client):
     def put(self, url: Url, file: Path) -> None:
         def put(files: Any, path: str) -> None:
             files.makedirs(posixpath.dirname(path), exist_ok=True)
-            files.put_file(str(file), path)
+            if files.async_impl:  # an object store, where a file appears whole or not at all
+                files.put_file(str(file), path)
+            else:
+                partial = posixpath.join(posixpath.dirname(path), PARTIAL.format(uuid.uuid4().hex))
+                files.put_file(str(file), partial)
+                files.mv(partial, path)
 
         self._call("write", url, put)
+
+    def remove(self, url: Url) -> None:
+        self._call("delete", url, lambda files, path: files.rm_file(path))
 
     def meaning(self, error: Exception) -> Exception:
         return Answer(status) if (status := _status_in(error)) else error

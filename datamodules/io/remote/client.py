@@ -71,6 +71,9 @@ class Client(ABC):
     def put(self, url: Url, file: Path) -> None:
         raise StorageError(f"Cannot write {url.text}: {url.scheme}:// is read-only.")
 
+    def remove(self, url: Url) -> None:
+        raise StorageError(f"Cannot delete {url.text}: {url.scheme}:// is read-only.")
+
     def meaning(self, error: Exception) -> Exception:
         """A library's exception as an Answer, if it is one."""
         return error

@@ -196,6 +196,7 @@ class RemoteFile:
         self.client.put(self.url, file)
         parent, name = posixpath.split(self.url.text)
         self.servers.listings.get(parent, {})[name] = Status(Version(-1, 0, 0), is_file=True)
+        self.servers.statuses.pop(self.url, None)
 
     def discard_copy(self) -> None:
         downloads.discard(self.url, self.version())

@@ -91,6 +91,9 @@ class S3Client(Client):
 
         self.request("write", url, put)
 
+    def remove(self, url: Url) -> None:
+        self._call("delete", url, "DeleteObject", lambda s3, **own: s3.delete_object(**own))
+
     def meaning(self, error: Exception) -> Exception:
         from botocore import exceptions
 

@@ -1,6 +1,5 @@
 """From the value of `train=` or `val=` to a source, with an account of all that was passed over."""
 
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,14 +9,11 @@ from pathlib import Path
 from tqdm import tqdm
 
 from datamodules.errors import DataError
-from datamodules.io.cache.entries import cache_folder
 from datamodules.io.failures import while_away
 from datamodules.io.limits import check_record_count
-from datamodules.io.notices import notice
 from datamodules.io.storage import DataPath, versions_of
 from datamodules.io.threads import SHARDS_AT_ONCE, map_in_threads
 from datamodules.io.urls import is_url
-from datamodules.io.versions import readable
 from datamodules.sources.account import Account
 from datamodules.sources.discovery.file_kinds import (
     MANIFEST_SUFFIXES,
@@ -35,6 +31,7 @@ from datamodules.sources.discovery.split_names import (
 from datamodules.sources.discovery.split_rules import leave_out_other_rows
 from datamodules.sources.images import ImageSource
 from datamodules.sources.index.building import FileToIndex, index_file, index_folder
+from datamodules.sources.index.first_reading import announce
 from datamodules.sources.index.locating import locate_images
 from datamodules.sources.index.mapped import IndexedFile
 from datamodules.sources.index.writing import NoRecords
@@ -53,13 +50,14 @@ def open_images(data: object, image_root: str | Path | None, options: ReadOption
     return ImageSource(discovery.indexes(data), discovery.account)
 
 
-def remote_shards(data: object, options: ReadOptions) -> list[FileToIndex]:
-    """The shards that stay on their server, so that one rank can make their index for all."""
-    urls = [given for given in _listed(data) if isinstance(given, str) and is_url(given)]
-    searches = (found for url in urls for found in _Discovery(options, None).search(url))
+def shards_to_share(data: object, options: ReadOptions) -> list[FileToIndex]:
+    """The shards whose index one rank can make for all."""
+    paths = [os.fspath(own) for own in _listed(data) if isinstance(own, str | os.PathLike)]
+    paths = [own for own in paths if is_url(own) or options.storage.index_dir is not None]
+    searches = (found for path in paths for found in _Discovery(options, None).search(path))
     items = (item for found in searches for item in found.items)
     files = (FileToIndex(item, options) for item in items if isinstance(item, DataPath))
-    return [file for file in files if file.stays_on_server]
+    return [file for file in files if file.can_be_passed_on]
 
 
 def open_prompts(data: object, options: ReadOptions) -> TableSource:
@@ -146,20 +144,12 @@ class _Discovery:
 
     def _index_remote_files(self, paths: list[DataPath]) -> None:
         """Several at once, into the cache, where they are then found."""
-        paths = [path for path in paths if path.threads and is_shard(path.name)]
+        paths = [path for path in paths if is_shard(path.name)]
         if self.options.pairs:  # which tar shards cannot hold
             paths = [path for path in paths if path.suffix != ".tar"]
         versions_of(paths)
-        files = [FileToIndex(path, self.options) for path in paths]
-        if not (files := [own for own in files if not own.entry.is_dir()]):
-            return
-        size = sum(max(0, (own.path.version() or [0])[0]) for own in files)
-        is_copied = not all(file.stays_on_server for file in files)
-        action = f"copied into {cache_folder()}" if is_copied else "read once, for their index"
-        notice(
-            f"{len(files):,} files of {readable(size)} are {action}.",
-            logging.WARNING if is_copied else logging.INFO,
-        )
+        announce(files := [FileToIndex(path, self.options) for path in paths])
+        files = [own for own in files if own.path.threads and not own.entry.is_dir()]
         done = map_in_threads(FileToIndex.index, files, SHARDS_AT_ONCE, waits=True)
         for _ in tqdm(done, "Indexing", len(files), unit="file", delay=1):
             pass

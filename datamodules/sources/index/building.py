@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pyarrow as pa
 
@@ -26,6 +27,7 @@ from datamodules.sources.discovery.file_kinds import is_image
 from datamodules.sources.index.containers import FileContainer
 from datamodules.sources.index.embedded import IMAGES, INDEX, EmbeddedImages
 from datamodules.sources.index.mapped import IndexedFile
+from datamodules.sources.index.shared_images import are_shared, share, shared_copy
 from datamodules.sources.index.writing import HoldsSecrets, NoRecords, write_index
 from datamodules.sources.layouts.folders import images
 from datamodules.sources.layouts.registry import read_file
@@ -43,12 +45,19 @@ class FileToIndex:
     @property
     def entry(self) -> Path:
         """In the cache, once it is indexed."""
-        return entry_of(INDEX, str(self.path), state_of([self.path]), self.options)
+        return entry_of(
+            INDEX, str(self.path), state_of([self.path]), _variant(self.path, self.options)
+        )
 
     @property
     def stays_on_server(self) -> bool:
         """Whether it is read by ranges, so that its index is all that a node needs of it."""
         return self.path.suffix == ".tar" and self.path.is_read_by_range
+
+    @property
+    def can_be_passed_on(self) -> bool:
+        """Whether another node can take over its index, and need not read the file."""
+        return self.stays_on_server or are_shared(self.path)
 
     def index(self) -> None:
         with suppress(NoRecords):
@@ -57,7 +66,9 @@ class FileToIndex:
     def adopt(self, bundle: bytes) -> None:
         """Takes over the entry that another rank has made."""
         fill = partial(unbundle, io.BytesIO(bundle))
-        cached(INDEX, str(self.path), state_of([self.path]), self.options, fill)
+        cached(
+            INDEX, str(self.path), state_of([self.path]), _variant(self.path, self.options), fill
+        )
 
 
 def index_file(path: DataPath, options: ReadOptions) -> IndexedFile:
@@ -88,15 +99,19 @@ def cached_index_of(
     name: str, source: DataPath | None, state: str, read: Read, options: ReadOptions
 ) -> IndexedFile:
     def build(entry: Path) -> None:
-        embedded = EmbeddedImages(entry, options.limits)
+        embedded = EmbeddedImages(
+            entry, options.limits, may_link=not (source and are_shared(source))
+        )
         context = ReadContext(name, options, embedded.keep)
         # That a shard is empty is kept too, or it would be read at every start.
         with closing(embedded), (entry / INDEX).open("wb") as index, suppress(NoRecords):
             write_index(read(context), context, index, is_kept=True)
+        if source and are_shared(source) and (entry / IMAGES).exists():
+            context.info.shared_images = share(entry / IMAGES, options.storage)
         (entry / "info.json").write_text(json.dumps(asdict(context.info)))
 
     try:
-        entry = cached_index(INDEX, source, state, options, build)
+        entry = cached_index(INDEX, source, state, _variant(source, options), build)
     except HoldsSecrets:
         return index_in_memory(ReadContext(name, options, partial(_refuse_to_embed, name)), read)
     content = json.loads((entry / "info.json").read_text())
@@ -104,8 +119,18 @@ def cached_index_of(
     if not info.records:
         raise NoRecords(name, info.account)
     copy, index = (DataPath.of(entry / file, options.storage) for file in (IMAGES, INDEX))
+    if info.shared_images:
+        copy = index = shared_copy(info.shared_images, options.storage)
+        if not copy.is_file():  # it is named by its content, so the same one is made again
+            with TemporaryDirectory(dir=entry.parent) as folder:
+                build(Path(folder))
     container = FileContainer(copy, index, index.version())
     return IndexedFile(name, entry / INDEX, info, options.limits, container=container)
+
+
+def _variant(source: DataPath | None, options: ReadOptions) -> object:
+    """What tells the cache's entries for one file apart."""
+    return (options, "images in index_dir") if source and are_shared(source) else options
 
 
 def index_in_memory(context: ReadContext, read: Read) -> IndexedFile:

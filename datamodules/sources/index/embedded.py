@@ -29,8 +29,8 @@ IMAGES, INDEX = GROWING, "index"  # in a cache entry
 class EmbeddedImages:
     """Writes the copy for the cache entry that is being built."""
 
-    def __init__(self, entry: Path, limits: Limits) -> None:
-        self._path, self._limits = entry / IMAGES, limits
+    def __init__(self, entry: Path, limits: Limits, may_link: bool) -> None:
+        self._path, self._limits, self._may_link = entry / IMAGES, limits, may_link
         self._file: IO[bytes] | None = None
         self._offsets: dict[str, int] = {}  # by cell
 
@@ -38,7 +38,8 @@ class EmbeddedImages:
         if not isinstance(image, bytes):
             raise DataError(f'Row {row}: "{column}" is a {type(image).__name__}, and no image.')
         if self._file is None:
-            self._link_to_earlier_copy()
+            if self._may_link:
+                self._link_to_earlier_copy()
             self._file = self._path.open("ab")
         cell = f"{row}/{column}"
         if cell not in self._offsets:

@@ -30,6 +30,7 @@ def locate_images(indexed: IndexedFile, base: DataPath) -> None:
     rows = np.unique(np.linspace(0, len(indexed) - 1, 1000).astype(int))
     paths = _paths(indexed, FIRST_IMAGE, rows)
     indexed.is_remote = any(map(is_url, paths)) or (base.threads > 0 and len(paths) > 0)
+    indexed.is_remote |= bool(indexed.info.shared_images) and is_url(base.storage.index_dir or "")
     if len(paths) == len(rows):
         indexed.root = _root_of(indexed, paths, base)
     for name in dict.fromkeys(column.name for column in columns[len(indexed.info.targets) :]):

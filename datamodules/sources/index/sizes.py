@@ -21,8 +21,10 @@ MISSING = -1  # as a size
 _WATCH_EACH_FILE_UP_TO = 50_000
 
 
-def sizes_of(indexed: IndexedFile, witnesses: Witnesses, column: ImageColumn) -> np.ndarray:
-    """Each image's (height, width); MISSING, or 0 if its header is unreadable or there is none."""
+def sizes_of(
+    indexed: IndexedFile, witnesses: Witnesses, column: ImageColumn, wanted: np.ndarray | bool
+) -> np.ndarray:
+    """Each image's (height, width); MISSING, or 0 if it is unreadable, unwanted or has no file."""
     scanner = _Scanner(indexed, witnesses, column)
     sides = (indexed.images(side, column).fill_null(0).to_numpy() for side in ("height", "width"))
     sizes = np.stack(list(sides), axis=1)
@@ -30,7 +32,7 @@ def sizes_of(indexed: IndexedFile, witnesses: Witnesses, column: ImageColumn) ->
         return sizes
     # The header of an image in a container was read with the index.
     rows = np.flatnonzero(
-        (sizes[:, 0] == 0) & as_mask(pc.less(indexed.images("offset", column), 0))
+        (sizes[:, 0] == 0) & wanted & as_mask(pc.less(indexed.images("offset", column), 0))
     )
     if len(rows) and not indexed.info.may_vary:
         # Sizes belong to the files, so any options that give the same paths share them.
