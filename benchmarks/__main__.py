@@ -11,7 +11,9 @@ from pathlib import Path
 
 import torch
 
-SECTIONS = ("images", "decoding", "pairs", "trainer", "features", "vqgan", "size")
+from benchmarks.measure import without_stderr
+
+SECTIONS = ("images", "epochs", "decoding", "pairs", "trainer", "features", "vqgan", "size")
 LIBRARIES = (
     *("torch", "pillow", "datasets", "webdataset", "litdata"),
     *("spdl-io", "nvidia-dali-cuda130", "datago"),
@@ -42,7 +44,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             os.environ["T2I_CACHE_DIR"] = os.path.join(folder, "cache")
             try:
-                import_module(f"benchmarks.{name}").run(photos[:64], Path(folder))
+                with without_stderr(Path(folder, "stderr")):
+                    import_module(f"benchmarks.{name}").run(photos[:64], Path(folder))
             except ModuleNotFoundError as error:
                 print(f"\nThe section {name} is left out, since {error.name} is not installed.")
         print(f"\n{time.perf_counter() - began:.0f} seconds so far", flush=True)

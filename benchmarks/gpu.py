@@ -23,8 +23,9 @@ from PIL import Image
 
 from benchmarks.features import flux_store
 from benchmarks.images import write_manifest
+from benchmarks.measure import one_pass, rate
 from benchmarks.vqgan import both_vqgans
-from datamodules import ImageTextDataModule, PackedDataModule
+from datamodules import ImageTextDataModule, PackedDataModule, StagedDataModule
 from datamodules.runtime.cores import core_count
 from t2i_tokenizers.encoder import run_encoder
 from t2i_tokenizers.float32 import true_float32
@@ -93,7 +94,7 @@ class Model(LightningModule):
         self.layer, self.marks = torch.nn.Linear(32 * scale.width, 32 * scale.width), []
         self.register_buffer("inputs", torch.randn(scale.batch * scale.side, 32 * scale.width))
         self.weight = torch.nn.Parameter(torch.zeros(1))
-        self.scale, self.repeats = scale, 0
+        self.scale, self.repeats, self.waited = scale, 0, {}
 
     @torch.no_grad()
     def work(self, repeats: int) -> None:
@@ -110,7 +111,8 @@ class Model(LightningModule):
     def on_train_batch_end(self, outputs: Any, *_: Any) -> None:
         outputs["loss"].item()
         fetcher = self.trainer.train_dataloader.fetcher
-        self.marks.append((time.perf_counter(), fetcher.seconds_waited))
+        self.waited[fetcher] = fetcher.seconds_waited  # each stage has one
+        self.marks.append((time.perf_counter(), sum(self.waited.values())))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), 0.0)
@@ -119,11 +121,26 @@ class Model(LightningModule):
 def waiting(scale: Scale, folder: Path, photos: list[Path]) -> Iterator[Row]:
     rows = [{"image": photos[n % 16], "text": ""} for n in range(scale.batch * scale.steps)]
     manifest = write_manifest(folder / "photos.jsonl", rows)
-    images = partial(ImageTextDataModule, manifest, buckets={"base": scale.side})
+    images = partial(ImageTextDataModule, train=manifest, buckets={"base": scale.side})
     store = partial(PackedDataModule, flux_store(folder, 16 * scale.batch, scale.text))
+    edits = [row | {"source": photos[(n + 1) % 16]} for n, row in enumerate(rows)]
+    edits = write_manifest(folder / "edits.jsonl", edits)
+    few = write_manifest(folder / "few.jsonl", rows[: 2 * scale.batch + 1])
+
+    def staged(batch_size: int) -> StagedDataModule:
+        stages = [images(buckets=scale.side // 2), images()]
+        return StagedDataModule(stages, [WARM_UP + scale.steps // 2], batch_size=batch_size)
+
     quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     for name, data, precision in (
         (f"JPEG to {scale.side} px", images, "bf16-mixed"),
+        (
+            "the same with a reference",
+            partial(images, train=edits, references="source"),
+            "bf16-mixed",
+        ),
+        ("short epochs with short steps", partial(images, train=few, repeats=1.5), "bf16-mixed"),
+        ("a change of stage", staged, "bf16-mixed"),
         (f"packed {scale.text} text", store, "bf16-mixed"),
         (f"packed {scale.text} text", store, "bf16-true"),
         (f"packed {scale.text} text, keep_dtype", partial(store, keep_dtype=True), "bf16-true"),
@@ -134,6 +151,23 @@ def waiting(scale: Scale, folder: Path, photos: list[Path]) -> Iterator[Row]:
         seconds, waited = np.subtract(model.marks[-1], model.marks[WARM_UP - 1])
         pace = f"{seconds / scale.steps * 1e3:.0f} ms a step"
         yield Row(f"Waiting for data: {name}, {precision}", f"{waited / seconds:.1%}", pace)
+
+
+def workers(scale: Scale, folder: Path) -> Iterator[Row]:
+    """As many as there are cores for."""
+    rates = {}
+    for count in (n for n in (1, 2, 4, 8, 16) if n <= core_count()):
+        options = {"buckets": {"base": scale.side}, "batch_size": scale.batch, "num_workers": count}
+        data = ImageTextDataModule(folder / "photos.jsonl", **options)
+        loader = data.train_dataloader()
+        next(iter(loader))  # which starts them
+        rates[count] = rate(one_pass(loader))
+        data.teardown()
+        yield Row(
+            f"Loading JPEG: {count} workers",
+            f"{rates[count]:.0f} images/s",
+            f"{rates[count] / rates[1]:.1f}x one worker",
+        )
 
 
 def transfers(scale: Scale) -> Iterator[Row]:
@@ -216,6 +250,7 @@ def main() -> None:
         images = (torch.tensor(np.array(pixels)).permute(0, 3, 1, 2) / 127.5 - 1).contiguous()
         for rows in (
             waiting(scale, folder, photos),
+            workers(scale, folder),
             transfers(scale),
             vqgans(scale, folder, images.to(scale.device)),
             vaes(scale, folder, images.to(scale.device)),

@@ -6,7 +6,9 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import count, takewhile
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -36,8 +38,12 @@ def with_workers(make: Callable[[int], Iterable[Any]], *, from_zero: bool = Fals
 
 
 def by_default(data: Any, passes: int = 1) -> Contender:
+    def work(loader: Any) -> int:
+        loader.set_epoch(0)  # so what its workers loaded ahead, in another's turn, is thrown away
+        return one_pass(loader, passes)()
+
     data.setup("fit")
-    return {"defaults": lambda: one_pass(data.train_dataloader(), passes)}
+    return {"defaults": lambda: partial(work, data.train_dataloader())}
 
 
 def installed(peers: Mapping[str, Callable[[], Contender]]) -> dict[str, Contender]:
@@ -52,6 +58,7 @@ def installed(peers: Mapping[str, Callable[[], Contender]]) -> dict[str, Contend
 
 
 def rate(work: Work) -> float:
+    time.sleep(0.3)  # until the last contender's workers are idle
     began = time.perf_counter()
     return work() / (time.perf_counter() - began)
 
@@ -97,6 +104,20 @@ def compare(
         spread = f"({min(own):.5g} to {max(own):.5g})"
         line = f"  {name:28}{best[name][0]:11}{median(own):9.5g}/s {spread:24}"
         print(line + ("" if own is first else ratio), flush=True)
+
+
+@contextmanager
+def without_stderr(log: Path) -> Iterator[None]:
+    """The peers' workers print tracebacks as they end. An error of this process is still shown."""
+    terminal = os.dup(2)
+    with log.open("wb") as file:
+        os.dup2(file.fileno(), 2)
+    try:
+        yield
+    finally:
+        gc.collect()
+        os.dup2(terminal, 2)
+        os.close(terminal)
 
 
 @contextmanager

@@ -295,6 +295,7 @@ class BaseDataModule(Options, LightningDataModule):
             EvalLoader(
                 self._fetcher({source: split}, training=False),
                 split.records.in_order(batching.of_source(source)).marked(source=source),
+                comes_again=self._is_fitting(),
             )
             for source, split in splits.items()
         ]

@@ -13,9 +13,9 @@ from datamodules.errors import DataError
 from datamodules.load.batch import Batch
 from datamodules.modules.progress import has_ended_cleanly, is_cycled_by, is_not_followed_by
 from datamodules.plan.position import Position
-from datamodules.plan.steps import Plan
 from datamodules.runtime.fetcher import BatchFetcher
 from datamodules.runtime.loaders import TrainLoader
+from datamodules.runtime.passes import Pass
 from datamodules.runtime.progress import OwnProgress
 
 
@@ -58,10 +58,11 @@ class TrialLoader(TrainLoader):
         super().__init__(fetcher, stream, OwnProgress(stream))
         self._trainer = trainer
 
-    def _steps_from(self, start: Position) -> Plan:
+    def _passes(self, start: Position, stop: int) -> Iterator[Pass]:
         """The longest ones first, since a short step says nothing of the memory that is needed."""
-        plan = super()._steps_from(start)
-        return plan[np.argsort(-plan.table["length"], kind="stable")]
+        name, steps = next(super()._passes(start, stop))
+        plan = steps()
+        return iter([Pass(name, lambda: plan[np.argsort(-plan.table["length"], kind="stable")])])
 
     def record_count(self) -> int:
         """The finder doubles the batch size until it is this or more, which would be too far.

@@ -7,6 +7,7 @@ Lightning reads them, into one of the two conditions that it does resume rightly
 epochs, or between two batches. From then on the loader simply follows them.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from inspect import signature
@@ -134,6 +135,16 @@ class TrainerProgress(Callback):
 
     def limit(self) -> float:
         return self._trainer.num_training_batches + self._offset_in(self._trainer.current_epoch)
+
+    def last_epoch(self, epoch: int) -> float:
+        trainer: Any = self._trainer
+        if trainer.reload_dataloaders_every_n_epochs or trainer.overfit_batches:
+            return epoch
+        return (
+            math.inf
+            if trainer.max_epochs in (None, -1)
+            else trainer.max_epochs - 1 - self._epochs_behind
+        )
 
     def note(self, position: Position) -> None:
         """Lightning does the counting."""

@@ -1,7 +1,7 @@
 """Turns the steps of a plan into one rank's batches."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -16,9 +16,10 @@ from datamodules.load.batch import Batch
 from datamodules.load.collate import Buffers, converted
 from datamodules.load.references import LISTS, gather_references
 from datamodules.load.rows import concatenated, group_keys
-from datamodules.plan.steps import Plan, Step
+from datamodules.plan.steps import Step
 from datamodules.runtime import ranks
 from datamodules.runtime.bad_records import BadRecordCounter
+from datamodules.runtime.passes import Pass, Passes
 from datamodules.runtime.read_ahead import ReadAhead, Task, tasks_with_windows
 from datamodules.runtime.workers import Workers
 
@@ -103,7 +104,7 @@ class BatchFetcher:
             decodes = any(split.reader.decodes for split in splits.values())
             processes = has_transforms or decodes or self._is_remote
             count = min(placement.cores, _MOST_PROCESSES if processes else _MOST_THREADS)
-        self._read_ahead, self._sweeps = ReadAhead(), 0
+        self._read_ahead, self._sweeps, self._passes = ReadAhead(), 0, Passes[_LoadedStep]()
         load = _LoadStep(
             splits,
             placement.rank,
@@ -123,22 +124,18 @@ class BatchFetcher:
         self._lists = [n for n in LISTS if any(own.is_reference and own.gives(n) for own in images)]
 
     def close(self) -> None:
+        self._passes.close()
         self.workers.close()
         self._read_ahead.close()
 
-    def batches(self, plan: Plan) -> Iterator[Batch]:
+    def batches(self, wanted: Pass, later: Iterable[Pass] = ()) -> Iterator[Batch]:
         if ranks.place()[1] > 1 and not self._knows_ranks:
             raise DataError(
                 "This loader was made before the ranks were started, so all of them would get the "
                 "same batches. Pass the DataModule: trainer.fit(model, datamodule=data)."
             )
         asked = time.perf_counter()
-        tasks: Iterator[Task] = map(Task, plan)
-        if self._is_remote:
-            self._sweeps += 1
-            tasks = tasks_with_windows(plan, self._sweeps, self.workers.process_count() or 1)
-        results = self.workers.map(tasks)
-        for (batch, problems), step in zip(results, plan, strict=True):
+        for step, (batch, problems) in self._passes.results(wanted, later, self._load):
             for part, own in zip(step.parts, problems, strict=True):
                 self.bad_records.add(self._splits[part.source], part.source, own)
             mark_arrays_used()
@@ -146,3 +143,11 @@ class BatchFetcher:
             self.seconds_waited += time.perf_counter() - asked
             yield self._deliver(cast(Batch, batch), step)
             asked = time.perf_counter()
+
+    def _load(self, steps: Iterator[Step]) -> Iterator[_LoadedStep]:
+        if not self._is_remote:
+            return self.workers.map(map(Task, steps))
+        self._sweeps += 1
+        return self.workers.map(
+            tasks_with_windows(steps, self._sweeps, self.workers.process_count() or 1)
+        )

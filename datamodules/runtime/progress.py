@@ -17,6 +17,9 @@ class Progress(Protocol):
     def limit(self) -> float:
         """The step at which an epoch is cut short."""
 
+    def last_epoch(self, epoch: int) -> float:
+        """The last one that is expected of the loader which begins this one."""
+
     def note(self, position: Position) -> None:
         """A batch is handed out, which ends at this position."""
 
@@ -37,6 +40,7 @@ class OwnProgress:
         self._stream = stream  # whose steps the positions count
         self._reached = self._next = Position()
         self._batches = 0  # since training began
+        self._has_ended_an_epoch = False
 
     def load(self, state: Mapping[str, Any], stream: TrainingStream) -> None:
         self._reached = self._next = stream.restore(state) or Position()
@@ -62,8 +66,13 @@ class OwnProgress:
     def limit(self) -> float:
         return math.inf
 
+    def last_epoch(self, epoch: int) -> float:
+        """Nothing is read for a second pass until it is known that there is one."""
+        return math.inf if self._has_ended_an_epoch else epoch
+
     def note(self, position: Position) -> None:
         self._reached, self._batches = position, self._batches + 1
+        self._has_ended_an_epoch |= position.finished
 
     def state(self) -> dict[str, Any]:
         return self._state_at(self._reached)

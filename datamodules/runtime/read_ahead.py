@@ -5,16 +5,18 @@ the undecoded records of a few steps, and nothing is written to a disk.
 """
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import count, islice
 from threading import Lock
 from typing import NamedTuple
 
 from datamodules.errors import BadRecord
 from datamodules.io.remote.files import Answers, remembering
 from datamodules.io.threads import REQUESTS_AT_ONCE, Threads
-from datamodules.plan.steps import Plan, Step
+from datamodules.plan.steps import Step
 
 _RECORDS_AHEAD = 64  # of the step that is being loaded
 _LOCKS: dict[int, Lock] = {}  # by process, since a fork may copy one that is held
@@ -27,14 +29,18 @@ class Task(NamedTuple):
     window: dict[int, Step] | None = None
 
 
-def tasks_with_windows(plan: Plan, sweep: int, workers: int) -> Iterator[Task]:
-    for number in range(len(plan)):
-        window, rows = {number: plan[number]}, 0
-        for later in range(number + workers, len(plan), workers):
-            window[later] = plan[later]
-            if (rows := rows + window[later].indices.shape[1]) >= _RECORDS_AHEAD:
+def tasks_with_windows(steps: Iterator[Step], sweep: int, workers: int) -> Iterator[Task]:
+    numbered = enumerate(steps)
+    coming = deque(islice(numbered, 1))
+    while coming:
+        window, rows = dict([coming[0]]), 0
+        for at in count(workers, workers):
+            coming.extend(islice(numbered, max(0, at + 1 - len(coming))))
+            if at >= len(coming) or rows >= _RECORDS_AHEAD:
                 break
-        yield Task(window[number], sweep, window)
+            number, step = coming[at]
+            window[number], rows = step, rows + step.indices.shape[1]
+        yield Task(coming.popleft()[1], sweep, window)
 
 
 class ReadAhead:

@@ -90,6 +90,10 @@ class HttpClient(Client):
     def get(self, url: Url, offset: int = 0, length: int = -1, most: int | None = None) -> Piece:
         return self._fetch("read", url, url.with_secrets(), offset, length, most)[0]
 
+    def get_at(self, address: str, url: Url, offset: int, length: int) -> Piece:
+        """A range of `url`, from an address that another client has signed."""
+        return self._fetch("read", url, address, offset, length, None)[0]
+
     def meaning(self, error: Exception) -> Exception:
         import aiohttp
 

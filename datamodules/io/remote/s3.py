@@ -1,5 +1,7 @@
 """s3://, through the client that s3fs sets up. Its own reads do not say which version they gave."""
 
+import math
+import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -7,7 +9,7 @@ from typing import Any, TypeVar
 from fsspec.asyn import get_loop, sync
 
 from datamodules.errors import DataError
-from datamodules.io.failures import MissingFile
+from datamodules.io.failures import MissingFile, Outage, StorageError
 from datamodules.io.remote.client import (
     Answer,
     Client,
@@ -18,6 +20,7 @@ from datamodules.io.remote.client import (
     extent,
     range_header,
 )
+from datamodules.io.remote.http import HttpClient
 from datamodules.io.threads import REQUESTS_AT_ONCE
 from datamodules.io.urls import Url
 from datamodules.io.versions import REMOTE_FOLDER, Status, Version
@@ -30,6 +33,8 @@ _STATUS_OF = {  # what these mean. S3 sends them with 400.
     **dict.fromkeys(("SlowDown", "RequestLimitExceeded", "BandwidthLimitExceeded"), 429),
     "TooManyRequestsException": 429,
 }
+_LINK_SECONDS, _MOST_LINKS = 300, 20_000
+_NOT_FOR_LINKS = {"s3_additional_kwargs", "proxies", "verify", "client_cert"}
 _FIRST_LOOK_UPS = 3  # of credentials, before it is believed that there are none
 
 
@@ -38,6 +43,14 @@ class S3Client(Client):
         super().__init__(options, retry_seconds)
         self._was_read: dict[str, Url] = {}  # an object of each bucket
         self._has_had_answer, self._missed_look_ups = False, 0
+        self._http, self._links = HttpClient({}, retry_seconds), dict[Url, tuple[str, float]]()
+        # A link carries no headers, and aiohttp does not know of botocore's way to the server.
+        settings = {
+            **options,
+            **options.get("client_kwargs", {}),
+            **options.get("config_kwargs", {}),
+        }
+        self._links_from = math.inf if settings.keys() & _NOT_FOR_LINKS else 0.0
 
     def status(self, url: Url) -> Status | None:
         try:
@@ -83,7 +96,36 @@ class S3Client(Client):
             finally:
                 found["Body"].close()
 
+        if length > 0 and (piece := self._by_link(url, offset, length)):
+            return piece
         return self._of_object(url, lambda url: self._call("read", url, "GetObject", get))
+
+    def _by_link(self, url: Url, offset: int, length: int) -> Piece | None:
+        """A shard's ranges share one signed link, which costs a quarter of a request by botocore.
+
+        If the link is refused, botocore takes over for a while, and says why if it is refused too.
+        """
+
+        def sign(client: Any, **place: str) -> Awaitable[str]:
+            return client.generate_presigned_url("get_object", place, 3 * _LINK_SECONDS)
+
+        if (now := time.monotonic()) < self._links_from or url.host not in self._was_read:
+            return None
+        link, good_until = self._links.get(url, ("", 0.0))
+        if now >= good_until:
+            self._links = {} if len(self._links) > _MOST_LINKS else self._links
+            self._links[url] = (
+                link := self._call("read", url, "GetObject", sign),
+                now + _LINK_SECONDS,
+            )
+        try:
+            return self._http.get_at(link, url, offset, length)
+        except StorageError as error:
+            if isinstance(error.__cause__, Outage):  # it has been waited for already
+                raise
+            if not isinstance(error, MissingFile):
+                self._links, self._links_from = {}, now + 60
+            return None
 
     def put(self, url: Url, file: Path) -> None:
         def put() -> None:
@@ -181,6 +223,7 @@ class S3Client(Client):
             "max_pool_connections": 2 * REQUESTS_AT_ONCE,
             "retries": {"total_max_attempts": 1},  # since `request` repeats it
             "parameter_validation": False,
+            "signature_version": "s3v4",  # for links too
             "connect_timeout": self.timeout,
             "read_timeout": self.timeout,
         }
