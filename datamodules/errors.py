@@ -16,7 +16,7 @@ class BadRecord(DataError):
         self.kind, self.slot = kind, slot  # the slot tells the images of a pair apart
 
     def at(self, where: object, slot: int = 0) -> "BadRecord":
-        """The same error, with the record's name in front."""
+        """A copy of this error, with the record's name in front."""
         return BadRecord(f"{where}: {self}", self.kind, slot)
 
 

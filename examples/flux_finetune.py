@@ -1,4 +1,4 @@
-"""Fine-tunes FLUX.1's transformer. The model is the same whichever way the batches are encoded:
+"""Fine-tunes FLUX.1's transformer, or a LoRA of it, whichever way the batches are encoded:
 
 TRAIN="t2i train --model flux_finetune.FluxFineTune --model.pipeline $FLUX"
 $TRAIN --data my.yaml --encode.pipeline $FLUX  # all live
@@ -15,11 +15,20 @@ from datamodules import Batch
 
 
 class FluxFineTune(lightning.LightningModule):
-    def __init__(self, pipeline: str, out: str = "flux-tuned", lr: float = 1e-5) -> None:
+    def __init__(
+        self, pipeline: str, out: str = "flux-tuned", lr: float = 1e-5, lora_rank: int = 0
+    ) -> None:
         super().__init__()
         self.save_hyperparameters()
         self.transformer = FluxTransformer2DModel.from_pretrained(pipeline, subfolder="transformer")
         self.transformer.train()
+        if lora_rank:
+            from peft import LoraConfig
+
+            layers = ["to_q", "to_k", "to_v", "to_out.0"]
+            self.transformer.add_adapter(
+                LoraConfig(r=lora_rank, lora_alpha=lora_rank, target_modules=layers)
+            )
 
     def training_step(self, batch: Batch) -> torch.Tensor:
         patches = F.pixel_unshuffle(batch["latents"], 2)
@@ -40,10 +49,14 @@ class FluxFineTune(lightning.LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), self.hparams.lr)
+        return torch.optim.AdamW(
+            [own for own in self.parameters() if own.requires_grad], self.hparams.lr
+        )
 
     def on_train_end(self) -> None:
-        if self.trainer.is_global_zero:
+        if self.trainer.is_global_zero and self.hparams.lora_rank:
+            self.transformer.save_lora_adapter(self.hparams.out)
+        elif self.trainer.is_global_zero:
             self.transformer.save_pretrained(self.hparams.out)
 
 

@@ -109,5 +109,7 @@ def test_the_gpu_benchmark_runs_small_without_one():
     rows = [line.split(" | ") for line in output.splitlines() if line.startswith("| ")][2:]
     assert process.returncode == 0 and "No GPU" in output, output
     kinds = [row[0].split()[1].strip(":,") for row in rows]
-    assert kinds == ["Waiting"] * 4 + ["Transfer"] * 4 + ["VQGAN"] * 6 + ["VAE"] * 3
-    assert "100.0% equal" in rows[8][1] and "0.00% off" in rows[14][1]
+    assert "Loading" in kinds and "a change of stage" in output
+    kinds = [kind for kind in kinds if kind != "Loading"]  # a row for each count of workers
+    assert kinds == ["Waiting"] * 7 + ["Transfer"] * 4 + ["VQGAN"] * 6 + ["VAE"] * 3
+    assert "100.0% equal" in rows[-9][1] and "0.00% off" in rows[-3][1]

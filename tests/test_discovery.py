@@ -121,7 +121,11 @@ READ = {
     "depth maps in classes": (["cat/a.png", "cat/a_depth.png"], ["cat"], "cat/a_depth.png"),
     "a mask with a caption": (captioned("a", "a_mask"), ["a", "a_mask"], ""),
     "repeats further down": (["img/2_cat/a.png", "reg/1_pet/b.png"], ["cat", "cat", "pet"], ""),
-    "1,000 repeats": (["1000_a/a.png", "5_b/b.png"], ["a"] * 1000 + ["b"] * 5, "1003 repeats"),
+    "1,000 repeats": (
+        ["1000_a/a.png", "5_b/b.png"],
+        ["a"] * 1000 + ["b"] * 5,
+        "such as 1000_a, 5_b repeat",
+    ),
     "a year": (captioned("2024_holiday/a", "2_b/b"), ["2024_holiday/a", "2_b/b", "2_b/b"], ""),
     "a date": (captioned("20240131_x/a", "2000_y/a"), ["2000_y/a", "20240131_x/a"], ""),
     "img2dataset's files": (

@@ -53,7 +53,8 @@ def test_links_between_pages_lead_somewhere():
             assert target.exists(), (page, path)
             if heading:
                 titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
-                assert heading in [re.sub(r"\W+", "-", title.lower()) for title in titles]
+                words = (re.findall(r"[\w-]+", title.lower()) for title in titles)
+                assert heading in map("-".join, words), (page, heading)
 
 
 @pytest.fixture

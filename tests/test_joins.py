@@ -131,3 +131,10 @@ def test_a_new_table_reads_no_shard_again_and_is_a_change_of_the_data(http):
     with pytest.raises(DataError, match="changed"):
         ImageTextDataModule(url, join=BY_KEY, **uses | SMALL).load_state_dict(state)
     assert http.sent() < 10
+
+
+def test_a_side_table_may_call_its_key_source_key(manifest):
+    rows = [{"source_key": f"{n}.png", "score": n} for n in reversed(range(50))]
+    join = {"table": write_jsonl(Path("side.jsonl"), rows), "key": "source_key"}
+    found = records(ImageTextDataModule(manifest, join=join, extra_columns=["score"], buckets=8))
+    assert [row["score"] for row in found.values()] == list(range(50))

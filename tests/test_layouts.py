@@ -464,7 +464,7 @@ def test_a_ranking_that_is_cut_between_files_is_counted(root, caplog):
     rows = [{"prompt_id": 1, "prompt": "p", "image_path": NAMES[n], "rank": n} for n in range(4)]
     files = [write_json(save_images(root) / f"{n}.json", rows[n : n + 2]) for n in (0, 2)]
     assert read_pairs(files) == [(0, 1), (2, 3)]
-    assert "left out 1 rankings in part" in caplog.text
+    assert "1 rankings are split over two files" in caplog.text
 
 
 def test_chosen_and_rejected(root):

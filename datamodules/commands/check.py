@@ -13,7 +13,7 @@ from datamodules.commands.options import Parser, natural
 from datamodules.errors import DataError, require
 
 if TYPE_CHECKING:
-    from datamodules.tools.survey import SplitSurvey, Survey
+    from datamodules.tools.survey import Problem, SplitSurvey, Survey
 
 _WARNINGS_SHOWN = 10  # of each kind
 _EXCLUDABLE = {"blank": "blank", "duplicate": "duplicates", "in train and val": "duplicates"}
@@ -110,12 +110,35 @@ def _as_text(survey: "Survey") -> Iterator[str]:
     for (severity, kind), problems in survey.by_kind().items():
         shown = problems if severity == "error" else problems[:_WARNINGS_SHOWN]
         yield f"\n{severity}: {kind} ({len(problems)})"
-        yield from (f"  {printable(problem.message)}" for problem in shown)
+        yield from map(printable, _said_once(survey, shown))
         if len(shown) < len(problems):
             yield f"  ... and {len(problems) - len(shown)} more; --json lists them all."
         if kind in _EXCLUDABLE:
             yield f"  To list them, add --write-exclude FILE --exclude-also {_EXCLUDABLE[kind]}."
     yield f"\nErrors: {survey.errors}. Warnings: {survey.warnings}."
+
+
+def _said_once(survey: "Survey", problems: list["Problem"]) -> Iterator[str]:
+    """What several records have in common, with their names under it."""
+    by_remedy: dict[str, list[tuple[str, str]]] = {}
+    for problem in problems:
+        name = ""
+        if problem.split and problem.record is not None:
+            name = survey.splits[problem.split].split.source.describe(problem.record, problem.slot)
+        if not name or not problem.message.startswith(f"{name}: "):
+            yield f"  {problem.message}"
+            continue
+        cause, _, remedy = problem.message.removeprefix(f"{name}: ").partition(". ")
+        by_remedy.setdefault(remedy, []).append((name, cause.removesuffix(".")))
+    for remedy, records in by_remedy.items():
+        if len(records) == 1:
+            yield f"  {records[0][0]}: {records[0][1]}. {remedy}".rstrip()
+        elif len(causes := {cause for _, cause in records}) == 1:
+            yield f"  Each of these: {causes.pop()}. {remedy}".rstrip()
+            yield from (f"    {name}" for name, _ in records)
+        else:
+            yield from (f"  {name}: {cause}." for name, cause in records)
+            yield from [f"  {remedy}"] * bool(remedy)
 
 
 def _split_as_text(name: str, own: "SplitSurvey") -> Iterator[str]:

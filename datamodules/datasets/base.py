@@ -196,7 +196,7 @@ class Dataset(ABC):
         return self
 
     def under(self, options: Options) -> "Dataset":
-        """The same data under other options of the same kind."""
+        """A dataset with changed options, which reuses this one's splits if it can."""
         if options.changed_options(self.options) - _NOT_IN_SPLITS:
             return options.open_dataset().follow(self.released)
         twin = copy.copy(self)
@@ -350,7 +350,7 @@ class Dataset(ABC):
         return self.released[0].max_crop if self.released and limit == MAX_CROP else limit
 
     def shards_to_share(self) -> list[FileToIndex]:
-        """Those whose indexing the ranks can share."""
+        """The shards whose indexing the ranks can share."""
         return []
 
     def path(self, given: str | Path) -> DataPath:

@@ -36,7 +36,7 @@ def forms_of(
 
 
 def _have_one_shape(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """As `geometry.have_one_shape`, for many sizes."""
+    """For each two sizes, whether they have one aspect ratio but for the rounding of a side."""
     one, other = one.astype(np.int64), other.astype(np.int64)
     gap = np.abs(one[:, 0] * other[:, 1] - one[:, 1] * other[:, 0])
     return gap <= np.maximum(one.sum(1), other.sum(1))

@@ -33,7 +33,7 @@ Image.init()
 
 @cache
 def undecodable_suffixes() -> tuple[str, ...]:
-    """Those whose decoder is not installed."""
+    """The suffixes of the formats whose decoder is not installed."""
     return tuple(suffix for suffix, module in _DECODERS.items() if find_spec(module) is None)
 
 

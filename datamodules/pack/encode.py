@@ -159,7 +159,7 @@ class ShardMaker:
         return f"came from the encoder with NaN or inf. {remedy}, or exclude the record."
 
     def _tensors(self, rows: list[Row]) -> dict[str, torch.Tensor]:
-        """As a shard holds them."""
+        """The outputs in the types that a shard holds."""
         tensors = {
             name: (torch.cat if _is_ragged(name, rows[0]) else torch.stack)([r[name] for r in rows])
             for name in rows[0]

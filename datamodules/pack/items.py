@@ -252,7 +252,7 @@ class DatasetItems:
             raise DataError("--caption-variants needs data with a prompt_transform to make them.")
 
     def _image_fields(self) -> list[ImageField]:
-        """Those of the split with the most references."""
+        """The image fields of the split with the most references."""
         split = max(self.splits.values(), key=lambda split: len(split.source.fields.images))
         name = next(name for name, own in self.splits.items() if own is split)
         indices = (split if split.records else self.dataset.named_splits[name]).records.indices
@@ -307,7 +307,7 @@ class DatasetItems:
 
 
 def _cells(columns: Mapping[str, Any], weights: list[float] | None) -> dict[str, Any]:
-    """As the store's index holds them."""
+    """A record's extra columns and caption weights, as the store's index holds them."""
     cells = {
         CELLS + key: value.ravel().tolist() if isinstance(value, np.ndarray) else value
         for key, value in columns.items()

@@ -34,7 +34,7 @@ class Records:
 
     @property
     def sizes(self) -> list[Size]:
-        """Those of the buckets."""
+        """The (height, width) of each bucket."""
         return []
 
     def bucket_ids(self, indices: np.ndarray) -> np.ndarray:

@@ -136,7 +136,7 @@ class Plan(Sequence[Step]):
         return self[self.table["source"] == source]
 
     def marked(self, **fields: int) -> "Plan":
-        """The same plan with these fields of every step set."""
+        """A copy of the plan, with these fields of every step set."""
         table = self.table.copy()
         for name, value in fields.items():
             table[name] = value

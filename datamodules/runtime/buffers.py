@@ -34,7 +34,7 @@ _IN_MAIN_PROCESS: weakref.WeakValueDictionary[str, "SharedBuffers"] = weakref.We
 
 
 def map_leaves(kind: type | tuple[type, ...], function: Callable[[Any], object], tree: Any) -> Any:
-    """The same dicts and named tuples, with `function` applied to each value of that kind."""
+    """A copy of nested dicts and named tuples, with `function` applied to values of that kind."""
     if isinstance(tree, kind):
         return function(tree)
     if isinstance(tree, dict):

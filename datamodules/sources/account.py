@@ -6,6 +6,7 @@ from typing import Any
 from datamodules.io.urls import hide_in_text
 
 EXAMPLES = 3  # that are kept for each reason
+NAMES = "\0"
 
 
 @dataclass
@@ -18,7 +19,8 @@ class LeftOut:
 @dataclass
 class Account:
     left_out: dict[str, LeftOut] = field(default_factory=dict)  # by reason
-    notes: list[str] = field(default_factory=list)  # what else the user should know
+    # What else the user should know, with examples to stand in place of any NAMES in it.
+    remarks: dict[str, list[str]] = field(default_factory=dict)
     other_splits: list[str] = field(default_factory=list)  # that lie beside the one that was read
 
     @classmethod
@@ -37,8 +39,17 @@ class Account:
             own.count += count
             own.examples += map(hide_in_text, examples[: EXAMPLES - len(own.examples)])
 
-    def note(self, text: str) -> None:
-        _add(self.notes, text)
+    def note(self, text: str, *examples: str) -> None:
+        """A sentence is said once, however many files it is true of."""
+        _add(known := self.remarks.setdefault(text, []), *examples)
+        del known[EXAMPLES + 1 :]
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            text.replace(NAMES, ", ".join(names[:EXAMPLES]) + " and more" * (len(names) > EXAMPLES))
+            for text, names in self.remarks.items()
+        ]
 
     def found_split(self, name: str) -> None:
         _add(self.other_splits, name)
@@ -46,7 +57,8 @@ class Account:
     def add(self, other: "Account") -> None:
         for reason, own in other.left_out.items():
             self.leave_out(reason, *own.examples, remedy=own.remedy, count=own.count)
-        _add(self.notes, *other.notes)
+        for text, examples in other.remarks.items():
+            self.note(text, *examples)
         _add(self.other_splits, *other.other_splits)
 
 

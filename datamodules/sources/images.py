@@ -59,7 +59,10 @@ class ImageSource(TableSource):
         self._count_in(account, "whose image is absent", self._absent())
         files = Counter(ranking for indexed in self.indexes for ranking in indexed.info.rankings)
         cut = sum(count > 1 for count in files.values())
-        account.leave_out("rankings in part, as pairs do not span files", count=cut)
+        if cut:
+            account.note(
+                f"{cut:,} rankings are split over two files, so some of their pairs are left out."
+            )
         return account
 
     def picture(self, index: int, slot: int) -> Picture:

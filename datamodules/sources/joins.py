@@ -22,7 +22,7 @@ from datamodules.sources.keys import hash_of
 from datamodules.sources.layouts.registry import read_file
 from datamodules.sources.reading import ImageRef, ReadContext, ReadOptions
 from datamodules.sources.table import TableSource
-from datamodules.sources.wanted import Wanted
+from datamodules.sources.wanted import SOURCE_KEY, Wanted
 from datamodules.sources.with_columns import Captions, SourceWithColumns
 
 Prompts = tuple[tuple[str, float], ...]  # (column, weight), the heaviest first
@@ -78,7 +78,9 @@ class SideTable:
 
     @cached_property
     def source(self) -> TableSource:
-        return TableSource([index_file(path, self._reading) for path in self._files])
+        source = TableSource([index_file(path, self._reading) for path in self._files])
+        del source.known_columns[SOURCE_KEY]  # here it is a column like any other
+        return source
 
     def add_to(self, source: SourceWithColumns) -> np.ndarray:
         """Gives each record's row here, or -1."""
@@ -211,7 +213,7 @@ def _files_of(join: Join, reading: ReadOptions) -> list[DataPath]:
 
 
 def _names_in(path: DataPath, reading: ReadOptions) -> set[str]:
-    """Those of the wanted columns that its first rows have."""
+    """The wanted columns that the table's first rows have."""
     context = ReadContext(str(path), reading, lambda *_: ImageRef(""))
     for rows in filter(len, read_file(path, context)):
         return {name for name in reading.wanted.columns if rows.column(name) is not None}

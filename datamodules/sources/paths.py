@@ -64,7 +64,7 @@ def without_secrets(paths: pa.StringArray) -> pa.StringArray:
 
 
 def images_like(pattern: str, names: Sequence[str]) -> list[str]:
-    """Those of some sorted names that a `*` fits, with 2 before 10. A last `.*` is any suffix."""
+    """The names that a pattern with `*` fits, with 2 before 10. A last `.*` is any suffix."""
     start, found = pattern.partition("*")[0], []
     any_suffix = pattern.endswith(".*")
     parts = pattern.removesuffix(".*").split("*")

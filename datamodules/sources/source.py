@@ -67,7 +67,7 @@ class Source(ABC):
         return [(0, self.name)]
 
     def first_caption(self, index: int) -> str:
-        """As the data itself has it, or "" if it can't be told without loading the record."""
+        """A record's first caption before any join, or "" if only loading it would tell."""
         return ""
 
     def group_keys(self) -> np.ndarray:

@@ -39,7 +39,7 @@ class SourceWithColumns(Source):
 
     @cached_property
     def known_columns(self) -> dict[str, Column]:
-        """Those of side tables, and those of its own that were asked for."""
+        """The columns of side tables, and those of its own that were asked for."""
         return {SOURCE_KEY: ComputedText(self._source_keys, self.digest)}
 
     @cached_property

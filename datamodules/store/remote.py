@@ -15,7 +15,7 @@ _TINY_ROW_BYTES, _TINY_SHARE = 16, 0.005
 
 
 def remote_tensors(file: DataPath, size: int) -> dict[str, Any]:
-    """As `tensors_in`, except that only tensors of next to no bytes are read at once."""
+    """A remote shard's tensors by name. Only those of next to no bytes are read at once."""
     first, version = file.read_with_version(0, 8)
     start = 8 + int.from_bytes(first, "little")
     if version.size != size or start > size:

@@ -86,14 +86,14 @@ def rows_in(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray | RaggedRows
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
-    """The same memory, of any type."""
+    """A numpy view of a tensor, also of bfloat16."""
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(BFLOAT16)
     return tensor.numpy()
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
-    """The same memory. If that is read-only, so is the tensor, though torch cannot tell."""
+    """A torch view of an array. If that is read-only, so is the view, though torch can't tell."""
     if array.dtype.kind == BFLOAT16.kind:
         return as_tensor(np.asarray(array).view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array if array.flags.writeable else _unguarded(array))

@@ -246,7 +246,9 @@ class StoredSplit(SourceWithColumns):
         """A column at a time, so that a large store's first opening takes little memory."""
 
         def keep(name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
-            return kept(f"stored {name}", self.state, len(self), compute)
+            array = kept(f"stored {name}", self.state, len(self), compute)
+            pa.default_memory_pool().release_unused()
+            return array
 
         def spread(*columns: str) -> np.ndarray:
             """[position, column], or for lists [position, item, column]."""
@@ -261,8 +263,9 @@ class StoredSplit(SourceWithColumns):
             return found
 
         def prompt_starts() -> np.ndarray:
-            counts = self._spread(pc.list_value_length(self._column("prompts")).to_numpy())
-            return np.concatenate([[0], np.cumsum(counts)])
+            starts = np.zeros(len(self) + 1, np.int64)
+            starts[1:][self.records] = pc.list_value_length(self._column("prompts")).to_numpy()
+            return starts.cumsum(out=starts)
 
         by_flip = (len(self), len(self.store.info.roles), -1, 2)
         self.records = keep("records", lambda: self._column("index").to_numpy())

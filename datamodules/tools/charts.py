@@ -43,7 +43,7 @@ def bucket_bars(split: Split) -> list[Bar]:
 
 
 def length_bars(lengths: np.ndarray, limit: int | None) -> list[Bar]:
-    """Those past the limit are marked. The last bar takes the longest percent."""
+    """Bars past the limit are marked. The last bar takes the longest percent."""
     if not len(lengths):
         return []
     low, high = int(lengths.min()), int(np.percentile(lengths, 99, method="higher"))

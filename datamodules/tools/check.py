@@ -44,7 +44,7 @@ def check(dataset: Dataset, packed_from: Dataset | None = None) -> Survey:
 
 
 def _add_unused_splits(dataset: Dataset, survey: Survey) -> None:
-    """Those that lie beside the ones that the options ask for."""
+    """Adds the splits that lie beside the ones that the options ask for."""
     if not isinstance(dataset, ImageDataset):
         return
     for name in dataset.first_split.account.other_splits:

@@ -98,7 +98,7 @@ class Survey:
         return dict(sorted(kinds.items()))
 
     def files_to_exclude(self, also: list[str]) -> list[str]:
-        """Those with errors, and with `also`, the blank ones and the spare duplicates."""
+        """The files with errors, and with `also`, the blank ones and the spare duplicates."""
         kinds = ["blank"] if "blank" in also else []
         listed = (own for own in self.problems if own.severity == "error" or own.kind in kinds)
         files = [problem.file for problem in listed if problem.file]

@@ -22,7 +22,7 @@ class _Inert:
 
 
 class _InertDict:
-    """The same for kinds of dict, whose items torch will only put into a real one."""
+    """A stand-in for kinds of dict, whose items torch will only put into a real one."""
 
     def __new__(cls, *args: object) -> Any:
         return OrderedDict()

@@ -45,7 +45,7 @@ def kept(
 
 
 def shared(array: np.ndarray) -> np.ndarray:
-    """The same values, read-only. For what is quick to work out, and only dear to hold."""
+    """A read-only copy that all processes map. For what is quick to make, and dear to hold."""
     if len(array) < MANY_RECORDS or getattr(array, "file", None):
         return array
     content = xxh3_128(np.ascontiguousarray(array).data).hexdigest()

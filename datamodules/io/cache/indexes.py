@@ -33,7 +33,7 @@ def state_of(paths: Iterable[DataPath]) -> str:
 
 
 def state_of_many(paths: list[DataPath]) -> str:
-    """As `state_of`, except that of remote files it knows only what listings tell."""
+    """Changes when one of the paths does. Of remote files it knows only what listings tell."""
     if not any(path.url for path in paths):
         return state_of(paths)
     list_folders_of(paths, pages_too=True)
@@ -68,7 +68,7 @@ def cached_index(
     options: object,
     build: Callable[[Path], None],
 ) -> Path:
-    """As `cached`, with the entry taken from `index_dir` if it is there, and else put there."""
+    """A cache entry, which is taken from `index_dir` if it is there, and else put there."""
     if source is None or source.storage.index_dir is None:
         return cached(purpose, str(source) if source else None, state, options, build)
     folder, is_shared = DataPath.of(source.storage.index_dir, source.storage), True

@@ -63,7 +63,7 @@ def mirrored_folders(images: Iterable[str]) -> Iterator[tuple[str, str, set[str]
 
 
 def are_named_as_a_pair(one: str, other: str) -> bool:
-    """As before/ and after/ are, or train_A/ and train_B/."""
+    """Whether two folders are named like before/ and after/, or train_A/ and train_B/."""
     differing = sorted(set(one.split("/")) ^ set(other.split("/")))
     words = " ".join(differing).lower()
     are_a_and_b = [name[-1:] for name in differing] == ["A", "B"] and len(
@@ -73,7 +73,7 @@ def are_named_as_a_pair(one: str, other: str) -> bool:
 
 
 def only_count(stems: Collection[str]) -> bool:
-    """As in a, b, c or img_0, img_1, img_2. Too few tell nothing."""
+    """Whether the names merely count, like a, b, c or img_0, img_1. Too few tell nothing."""
     if len(stems) < 3 or all(len(stem) == 1 for stem in stems):
         return True
     numbers = [int(match[0][-18:]) for stem in stems if (match := re.search(r"\d+$", stem))]

@@ -38,7 +38,7 @@ def declared_splits(folder: DataPath, files: Collection[str], limits: Limits) ->
 
 
 def saved_arrow_files(folder: DataPath, files: Collection[str], limits: Limits) -> list[str]:
-    """Those of a folder that `save_to_disk` wrote."""
+    """The Arrow files of a folder that `save_to_disk` wrote."""
     if "state.json" not in files or not any(name.endswith(".arrow") for name in files):
         return []
     entries = _listed_in(folder / "state.json", "_data_files", limits)

@@ -32,7 +32,7 @@ def stem_of(name: str) -> str:
 
 
 def sidecar_stems(images: Collection[str]) -> set[str]:
-    """Those of the files that could go with these images: x.jpg has x.txt or x.jpg.txt."""
+    """The stems of the files that could go with these images: x.jpg has x.txt or x.jpg.txt."""
     return {*images, *map(stem_of, images)}
 
 

@@ -6,7 +6,7 @@ from posixpath import basename, dirname, relpath
 
 from datamodules.errors import DataError
 from datamodules.imaging.formats import INSTALL_DECODERS, undecodable_suffixes
-from datamodules.sources.account import Account
+from datamodules.sources.account import NAMES, Account
 from datamodules.sources.discovery.companions import (
     are_named_as_a_pair,
     in_role_folders,
@@ -84,8 +84,9 @@ def refuse_mirrored_targets(
             )
         if not only_count(stems):
             account.note(
-                f"{one} and {other} hold images of the same names, with other captions. Both are "
-                "trained on. If one holds conditions, name only the other."
+                f"Some folders hold images of the same names, with other captions: {NAMES}. All "
+                "are trained on. If one holds conditions, name only the other.",
+                f"{one} and {other}",
             )
 
 

@@ -50,7 +50,7 @@ def usual_name(split: str) -> str:
 
 
 def is_only_a_split(name: str) -> bool:
-    """As "val2014" and "test_set" are, and "test_tube" and kohya's "10_test" are not."""
+    """Whether it only names a split: "val2014" does, and "test_tube" or "10_test" does not."""
     return bool(split_of_folder(name)) and not _other_words(name) and not re.match(r"\d+_", name)
 
 
@@ -65,7 +65,7 @@ def splits_of_tables(names: Collection[str]) -> dict[str, str]:
 
 
 def splits_of_images(names: Collection[str]) -> dict[str, str]:
-    """As in train_0.png and test_0.png. Empty unless most of them are named so."""
+    """The splits in names such as train_0.png. Empty unless most images are named so."""
     marks = {name: split_in(basename(name)) for name in names}
     found = [mark for mark in marks.values() if mark]
     return marks if 2 * len(found) > len(names) and {TRAIN} < set(found) else {}

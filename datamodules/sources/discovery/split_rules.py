@@ -63,7 +63,7 @@ class Place:
 
     @cached_property
     def tables(self) -> list[str]:
-        """Those that it holds itself."""
+        """The tables that lie in the folder itself, and in no sub-folder."""
         return tables_in(self.folder, self.files, self.options)
 
 
@@ -87,7 +87,7 @@ def by_declaration(place: Place) -> Marks | None:
 
 
 def by_names_of_tables(place: Place) -> Marks | None:
-    """As in train-0.parquet. 0.tar beside test/0.tar is left to the folders."""
+    """Splits by names such as train-0.parquet. 0.tar beside test/0.tar is left to the folders."""
     tables = place.tables
     are_shards = all(is_shard(name) and name not in METADATA for name in tables)
     if not tables or (
@@ -123,7 +123,7 @@ def by_names_of_tables_below(place: Place) -> Marks | None:
 
 
 def by_names_of_images(place: Place) -> Marks | None:
-    """As in train_0.png. An image's other files go with it."""
+    """Splits by names such as train_0.png. An image's other files go with it."""
     if not (images := splits_of_images(list(filter(is_image, place.files)))):
         return None
     by_stem = {stem_of(name): mark for name, mark in images.items()}

@@ -26,7 +26,7 @@ METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 
 
 def tables_in(folder: DataPath, files: list[str], options: ReadOptions) -> list[str]:
-    """Those that the folder holds itself, by the first rule that finds any."""
+    """The tables that the folder holds itself, by the first rule that finds any."""
     if _reads_images(files, options):
         return []
     near = [name for name in files if "/" not in name]

@@ -13,6 +13,7 @@ from datamodules.io.remote.files import WEB_LINKS
 from datamodules.io.storage import DataPath, list_folders_of
 from datamodules.io.threads import REQUESTS_AT_ONCE, map_in_threads
 from datamodules.io.urls import is_url
+from datamodules.sources.account import NAMES
 from datamodules.sources.index.mapped import FIRST_IMAGE, ImageColumn, IndexedFile
 from datamodules.sources.keys import hash_of
 from datamodules.sources.paths import images_like
@@ -80,7 +81,7 @@ def _has_any(indexed: IndexedFile, root: DataPath, paths: list[str]) -> bool:
 
 
 def _folders_with(base: DataPath, path: str) -> list[DataPath]:
-    """Those near the manifest in which this path leads to a file."""
+    """The folders near the manifest in which this path leads to a file."""
     roots = []
     for near in (base, base.parent):
         with suppress(UnusableFile):
@@ -120,7 +121,8 @@ def _seek(indexed: IndexedFile, name: str) -> None:
             raise _none_found(indexed, name, refs[0].path)
         column = by_row(len(indexed), parents, as_column(ref for files in found for ref in files))
         if lacking := len(indexed) - len(set(parents.tolist())):
-            indexed.info.account.note(f"The patterns find no reference for {lacking:,} records.")
+            which = f"{lacking:,} records of {indexed.name}"
+            indexed.info.account.note(f"The patterns find no reference for {NAMES}.", which)
         indexed.info.most_references = int(np.bincount(parents).max())
     else:
         for files in (files for files in found if len(files) > 1):

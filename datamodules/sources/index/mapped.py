@@ -70,7 +70,7 @@ class IndexedFile:
         return pa.ipc.open_stream(data).read_all()
 
     def renewed(self) -> "IndexedFile":
-        """The same records, indexed anew, after their file or the cache has changed in mid-run."""
+        """Indexes its records anew, after their file or the cache has changed in mid-run."""
         if self.index_again is None:
             raise DataError(
                 f"The cache's {self.index} was deleted while it was in use. Start again or resume, "
@@ -168,7 +168,7 @@ class IndexedFile:
             yield keys
 
     def file_hashes(self, column: ImageColumn = FIRST_IMAGE) -> Iterator[np.ndarray]:
-        """As `keys`, but of full names: two images share one only if they are the same file."""
+        """A hash of each image's full name, which two share only if they are the same file."""
         for refs, names in zip(self.refs(column).chunks, self.file_names(column), strict=True):
             is_named = as_mask(pc.less(pc.struct_field(refs, "offset"), 0))
             is_named = is_named | (as_mask(refs.is_valid()) & self.info.is_read_in_place)

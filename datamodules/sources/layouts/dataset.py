@@ -249,7 +249,7 @@ def _is_hugging_face(dataset: Any) -> bool:
 
 
 def _undecoded(dataset: Any) -> Any:
-    """The same rows with images as bytes, which are decoded faster and more strictly here."""
+    """The data set with its images as bytes, which are decoded faster and more strictly here."""
     if not _is_hugging_face(dataset) or dataset.format["type"] == "custom":
         return dataset
     kind = sys.modules["datasets"].Image

@@ -78,7 +78,7 @@ class Siblings:
 
 
 def lookup(row: Any, column: str) -> Any:
-    """As `Rows.column` finds it, in one row."""
+    """Looks a column up in one row, by the rules of `Rows.column`."""
     if not isinstance(row, dict):
         return ABSENT
     if (name := find_name(row, column)) is not None:

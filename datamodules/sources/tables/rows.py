@@ -79,7 +79,7 @@ class Rows:
         return self._taken(self.numbers[at], self.places[at])
 
     def as_written(self) -> "Rows":
-        """The same rows through Python, which keeps each number's spelling and all its digits."""
+        """These rows parsed by Python, which keeps each number's spelling and all its digits."""
         return _of_dicts(self.numbers, list(map(self.row, range(len(self)))))
 
     def _taken(self, numbers: np.ndarray, places: np.ndarray) -> "Rows":

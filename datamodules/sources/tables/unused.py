@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.imaging.formats import SUFFIXES
+from datamodules.sources.account import NAMES
 from datamodules.sources.paths import split_at_last
 from datamodules.sources.tables.cells import LIST, OBJECT, PICTURE, TEXT, UNTYPED, Cells, as_mask
 from datamodules.sources.tables.columns import Columns
@@ -65,8 +66,8 @@ class UnusedImages:
                 offer += (
                     f' For a condition or a mask, pass extra_images={{"{plain(name)}": "{name}"}}.'
                 )
-            note = f'The column "{name}" holds images too, such as {cell}.{offer}'
-            self._columns.context.info.account.note(note)
+            note = f'The column "{name}" holds images too, such as {NAMES}.{offer}'
+            self._columns.context.info.account.note(note, cell)
 
     def _names_a_target(self, rows: Rows, text: pa.StringArray) -> np.ndarray:
         """Whether each is only another name of an image that is loaded, such as its URL."""

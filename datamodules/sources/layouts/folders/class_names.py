@@ -6,6 +6,7 @@ from posixpath import dirname
 
 from datamodules.errors import DataError
 from datamodules.io.files.text import head, parse_json, read_text
+from datamodules.sources.account import NAMES
 from datamodules.sources.discovery.companions import (
     are_named_as_a_pair,
     mirrored_folders,
@@ -166,7 +167,8 @@ def _mirrored(images: list[str], context: ReadContext) -> str:
             )
         if len(stems) > 1 and len(set(map(dirname, images))) == 2:
             context.info.account.note(
-                f"The classes {one} and {other} hold images of the same names. If they are "
-                "pairs, write a manifest."
+                f"Some classes hold images of the same names: {NAMES}. If they are pairs, write "
+                "a manifest.",
+                f"{one} and {other}",
             )
     return ""

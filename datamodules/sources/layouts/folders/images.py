@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
-from posixpath import dirname
+from posixpath import basename, dirname
 from typing import Any, NamedTuple, TypeVar
 
 from datamodules.errors import DataError
@@ -10,6 +10,7 @@ from datamodules.imaging.formats import INSTALL_DECODERS, undecodable_suffixes
 from datamodules.io.files.text import read_text
 from datamodules.io.limits import check_record_count
 from datamodules.io.threads import map_in_threads
+from datamodules.sources.account import NAMES
 from datamodules.sources.discovery.companions import in_role_folders, named_after_others
 from datamodules.sources.discovery.file_kinds import (
     CAPTION_SUFFIXES,
@@ -209,8 +210,9 @@ class _FolderReader:
             fallback = [words] if words else [""] * bool(self._options.wanted.prompts)
             if texts := captions.get(name) or fallback:
                 records.append(_Record(number, name, texts, times))
-        if added := sum(record.times - 1 for record in records):
-            self._account.note(f"Folders named REPEATS_NAME add {added} repeats of images.")
+        for folder in dict.fromkeys(dirname(own.image) for own in records if own.times > 1):
+            name = basename(folder) or self._folder.root.name
+            self._account.note(f"Folders such as {NAMES} repeat their images in each epoch.", name)
         return records
 
     def _classes(self, images: list[str]) -> list[_Record]:
