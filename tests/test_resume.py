@@ -1,6 +1,7 @@
 """A stopped and resumed run is the uninterrupted one."""
 
 import io
+import itertools
 import json
 import shutil
 from functools import cache
@@ -54,15 +55,15 @@ def images(manifest, **options):
 class SaveEverywhere(Callback):
     """A checkpoint from each hook, wherever no gradients are waiting to be applied."""
 
-    def __init__(self, folder):
-        self.folder, self.paths = folder, []
+    def __init__(self, folder, only=range(10**6)):
+        self.folder, self.paths, self.only, self.numbers = folder, [], only, itertools.count()
 
     def save(self, trainer, *_):
         done = trainer.fit_loop.epoch_loop.batch_progress.current.processed
         applied = (
             done % trainer.accumulate_grad_batches == 0 or done == trainer.num_training_batches
         )
-        if applied and not trainer.sanity_checking:
+        if applied and not trainer.sanity_checking and next(self.numbers) in self.only:
             self.paths.append(self.folder / f"{len(self.paths)}.ckpt")
             trainer.save_checkpoint(self.paths[-1], weights_only=False)
 
@@ -82,9 +83,9 @@ def test_every_kind_of_stop_resumes_exactly_and_again(manifest, tmp_path, name):
     whole = fit(images(manifest), callbacks=[first := SaveEverywhere(tmp_path / "1")], **options)
     assert len(whole.seen) == (12 if name == "limit_train_batches" else 18)
     for number, path in enumerate(first.paths[: len(first.paths) * 3 // 4]):
-        again = SaveEverywhere(tmp_path / f"2-{number}")
+        again = SaveEverywhere(tmp_path / f"2-{number}", only=range(number % 5, 999, 17))
         assert_same(fit(images(manifest), path, callbacks=[again], **options), whole)
-        for later in again.paths[number % 5 :: 17]:
+        for later in again.paths:
             assert_same(fit(images(manifest), later, **options), whole)
 
 

@@ -88,9 +88,9 @@ def test_every_checkpoint_resumes_exactly(manifest, tmp_path, steps, options):
         growing(manifest, steps), callbacks=[saver := SaveEverywhere(tmp_path / "1")], **options
     )
     for number, path in enumerate(saver.paths[:-4]):
-        again = [SaveEverywhere(tmp_path / f"2-{number}")] * (number % 6 == 4)
+        again = [SaveEverywhere(tmp_path / f"2-{number}", only=(1, 5))] * (number % 6 == 4)
         assert_same(fit(growing(manifest, steps), path, callbacks=again, **options), whole)
-        for later in again[0].paths[1:6:4] if again else ():
+        for later in again[0].paths if again else ():
             assert_same(fit(growing(manifest, steps), later, **options), whole)
 
 

@@ -6,6 +6,7 @@ import glob
 import io
 import os
 import pickle
+import re
 import shutil
 import tarfile
 import threading
@@ -252,7 +253,7 @@ def test_huge_and_endless_files_are_refused(tmp_path, t2i):
     assert [bool(row["valid"]) for row in rows.values()] == [True, False, False, False]
     output = t2i("check", path)[1]
     assert "huge.webp: 5,368,709,120 bytes is over the limit" in output
-    assert output.count("not a plain file") == 2
+    assert re.search(r"not a plain file.*\n.*pipe.png\n.*/dev/zero\n", output)
     with pytest.raises(DataError, match=r"huge\.json: 5,368,709,120 bytes.*document_bytes"):
         epoch(ImageTextDataModule(huge(tmp_path / "huge.json", b'[{"image": "sound.png"')))
     with pytest.raises(DataError, match=r"list\.txt: 5,368,709,120 bytes"):
