@@ -225,3 +225,41 @@ def test_options_that_a_callback_changes_resume_rightly_or_are_refused():
     assert grown("step=3.ckpt", buckets=16).seen == whole.seen
     with pytest.raises(DataError, match="buckets was changed after the checkpoint of step 3"):
         grown(every_n_train_steps=3)
+
+
+def test_a_store_tells_the_folders_of_its_source_apart(t2i):
+    def packed(folders):
+        data = config(train=[write_set(own, range(10)) for own in folders], buckets=8)
+        assert t2i("pack", "--data", data, "--out", "s")[0] == 0
+        return PackedDataModule("s", batch_size=1, on_data_change="continue")
+
+    seen, state = run(packed("a"), steps=5)
+    assert sorted(seen + run(packed("ba"), state)[0]) == every("a", range(10)) + every(
+        "b", range(10)
+    )
+
+
+def test_a_trainer_knows_its_folder_beside_a_new_one_and_keeps_accumulation_whole():
+    def data(paths):
+        return ImageTextDataModule(paths, batch_size=2, **GO_ON | {"buckets": 8})
+
+    (own := trainer(max_steps=1, accumulate_grad_batches=4)).fit(
+        Recorder(), datamodule=data(write_set("a", range(20)))
+    )
+    own.save_checkpoint("a.ckpt")
+    paths = [write_set("b", range(6)), write_set("a", range(20), "redone")]
+    model = fit(data(paths), "a.ckpt", max_epochs=1, accumulate_grad_batches=4)
+    indices = [index for step in model.seen for index, _ in step]
+    assert sorted([index + 6 for index in indices[:8]] + indices[8:]) == list(range(26))
+    assert [batch for _, batch, _ in model.epochs] == list(range(13))
+
+
+def test_a_source_that_has_not_changed_keeps_its_place_in_its_shuffle():
+    for folder in "ab":
+        write_set(folder, range(20))
+    data = mix({"a": 3, "b": 1})
+    seen = run(data)[0]
+    more, state = run(data, steps=10)
+    write_set("a", range(20), "mended")
+    seen += more + run(mix({"a": 3, "b": 1}), state)[0]
+    assert sorted(name for name in seen if name[0] == "b") == every("b", range(20))

@@ -62,6 +62,7 @@ def test_parts_give_the_batches_of_the_whole(pack, t2i, tmp_path, kind):
     whole = everything("whole", **later)
     assert everything("parts/*", **later) == whole
     assert everything([f"parts/{n}" for n in (3, 1, 4, 0, 2)], num_workers=2, **later) == whole
+    assert 'parts/*", in quotes' in t2i("plan", "--data", "parts")[1]
     for command in ("check", "plan", "preview"):
         status, output = t2i(command, "--data", "parts/*")
         assert status == 0 and "not be compared" not in output, output
@@ -90,12 +91,14 @@ def test_a_missing_or_doubled_part_is_an_error(pack):
     for number in range(3):
         pack(data, f"p{number}", "--part", f"{number}/3")
     shutil.copytree("p1", "again")
+    pack(data, "whole")
     write_set("a", range(13))
     pack(data, "late", "--part", "2/3")
     for roots, message in (
-        ("p0", "one of 3 parts, and 2 of them are missing: 1, 2"),
+        ("p0", "one of 3 parts, .* are missing: 1, 2"),
         (["p*", "again"], "p1 and .*again hold the same records"),
         (["p0", "p1", "late"], "missing: 2.*packed from other data"),
+        (["whole", "p*"], "are packs of the same records"),
         ([], "root must be a path"),
     ):
         with pytest.raises(DataError, match=message):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from datamodules import StagedDataModule
 from helpers import REPO, Recorder, signatures, trainer
 from second_release import (
     STOP,
@@ -62,3 +63,22 @@ def test_a_loader_of_ones_own_takes_its_state():
     loader.load_state_dict(torch.load("checkpoints/val_fraction.ckpt")["ImageTextDataModule"])
     found = signatures(with_released_keys(data.on_after_batch_transfer(own)) for own in loader)
     assert found and found == expected("val_fraction")[0]["trained"][STOP:][: len(found)]
+
+
+def test_its_hold_out_outlasts_a_change_of_options_and_of_stage():
+    def held_out(data, checkpoint):
+        (own := own_trainer("val_fraction", 6)).fit(
+            Recorder(), datamodule=data, ckpt_path=checkpoint
+        )
+        return own, sorted(
+            index for batch in data.val_dataloader() for index in batch["indices"].tolist()
+        )
+
+    first = "checkpoints/val_fraction.ckpt"
+    own, before = held_out(every_kind()["val_fraction"], first)
+    own.save_checkpoint("later.ckpt")
+    data = every_kind()["val_fraction"]
+    data.seed, data.on_data_change = 99, "continue"
+    assert held_out(data, "later.ckpt")[1] == before
+    data = StagedDataModule([every_kind()["val_fraction"] for _ in range(2)], [STOP + 1])
+    assert held_out(data, first)[1] == before and data.stage == 1

@@ -15,9 +15,10 @@ from datamodules import (
     EncodeCallback,
     ImageTextDataModule,
     MixedDataModule,
+    MSCOCOFeatureDataModule,
     StagedDataModule,
 )
-from helpers import Recorder, fit, make_images, signatures, trainer, write_jsonl
+from helpers import Recorder, fit, make_features, make_images, signatures, trainer, write_jsonl
 from processes import run
 from test_resume import SaveEverywhere, assert_same, flat
 
@@ -176,3 +177,34 @@ def test_the_bundled_config_trains_on_two_ranks_and_is_shown_by_the_tools(with_d
     last = next(Path("runs").rglob("last.ckpt"))
     assert t2i("preview", *staged, "--ckpt_path", last)[0] == 0
     assert "--stage N" in t2i("check", *staged)[1] and t2i("check", *staged, "--stage", 1)[0] == 0
+
+
+def test_other_data_with_the_same_file_names_is_not_skipped(tmp_path):
+    stages = [
+        MSCOCOFeatureDataModule(make_features(tmp_path / own, 12), batch_size=1) for own in "ab"
+    ]
+    assert sorted(flat(fit(StagedDataModule(stages, [8]), max_epochs=1).seen[8:])) == list(
+        range(12)
+    )
+
+
+@pytest.mark.parametrize(("steps", "limit"), [(9, 1.0), (4, 0.5)])
+def test_an_epoch_that_a_new_stage_cuts_short_is_validated(manifest, steps, limit):
+    data = StagedDataModule([stage(manifest, 8, 5), stage(manifest, 16, 10)], [steps])
+    options = {"limit_train_batches": limit, "limit_val_batches": 1}
+    model = fit(data, max_epochs=2, callbacks=[sizes := Sizes()], **options)
+    ends = [sum(epoch <= n for epoch, *_ in model.epochs) for n in (0, 1)]
+    assert [step for step, _ in sizes.validated] == ends
+
+
+def test_a_validation_interval_that_a_later_stage_never_reaches_is_refused(manifest):
+    data = StagedDataModule([stage(manifest, 8, 2), stage(manifest, 16, 10)], [2])
+    with pytest.raises(DataError, match="Stage 1: val_check_interval=6 is more than"):
+        fit(data, max_steps=1, val_check_interval=6)
+
+
+def test_a_second_fit_goes_on_in_its_stage(manifest):
+    (own := trainer(max_steps=4)).fit(model := Recorder(), datamodule=growing(manifest))
+    own.fit_loop.epoch_loop.max_steps = 9
+    own.fit(model, datamodule=growing(manifest))
+    assert model.seen == fit(growing(manifest), max_steps=9).seen

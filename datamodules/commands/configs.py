@@ -26,7 +26,7 @@ from datamodules.sources.discovery.patterns import expand, has_pattern
 from datamodules.sources.discovery.split_names import NoTrainingSplit
 from datamodules.sources.index.writing import NoRecords
 from datamodules.sources.reading import NoPairs
-from datamodules.store.info import is_store
+from datamodules.store.info import holds_stores, is_store
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +55,10 @@ class ConfigParser(ShortErrors, LightningArgumentParser):
                 advice = " It belongs to another class than the one in use, or to another section."
             raise DataError(f'there is no option "{name}".{advice}')
         message = re.sub(_UNION_NOISE, "", message)
+        if "filters" in message and "Expected a <class 'list'>" in message:
+            raise DataError(
+                """filters must be a list, with operators in quotes: '[[width, ">", 9]]'."""
+            )
         if "storage_options" in message:  # without the value, which may hold a secret
             raise DataError('storage_options must be a dict, as in \'{"endpoint_url": "..."}\'.')
         message = re.sub(r'Parser key "([^"]+)":\s*', r"\1: ", message)
@@ -131,7 +135,7 @@ def section_for(
 def _kind_of_root(root: DataPath) -> str | None:
     if root.suffix and root.is_file():
         return None
-    if is_store(root):
+    if is_store(root) or holds_stores(root):
         return "PackedDataModule"
     if (root / "img_text_pair.jsonl").is_file():
         return "JDBFeatureDataModule"

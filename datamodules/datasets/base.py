@@ -18,7 +18,7 @@ from datamodules.datasets.dealing import MAX_CROP, for_training
 from datamodules.datasets.fingerprint import fingerprint_of
 from datamodules.datasets.options import HasOptions, with_options
 from datamodules.datasets.parts import Part
-from datamodules.datasets.released import ReleasedRules, as_of_now, released_rules
+from datamodules.datasets.released import HOLD_OUT_MOVES, ReleasedRules, as_of_now, released_rules
 from datamodules.datasets.repeats import with_repeats
 from datamodules.datasets.roster import Roster
 from datamodules.datasets.selection import SourceSplits, divided, without_excluded, without_leaks
@@ -28,6 +28,7 @@ from datamodules.errors import DataError, require
 from datamodules.io.cache.arrays import shared
 from datamodules.io.cache.entries import clean_cache
 from datamodules.io.failures import RETRY_SECONDS
+from datamodules.io.notices import warn
 from datamodules.io.storage import DataPath, Storage
 from datamodules.load.collate import copy_rows, padded_shape
 from datamodules.load.context import Augmentation
@@ -178,10 +179,30 @@ class Dataset(ABC):
         """The dataset that goes on from a state: this one, unless that is of an earlier release."""
         rules = released_rules(state, saved_options, len(self.sources)) if is_state(state) else None
         resumed = self._under_rules(rules)
-        may_change = rules and self.options.on_data_change != "refuse"
-        if may_change and resumed.changes_since(state):
-            return self._under_rules(None)  # other data follows today's rules
-        return resumed
+        change = self.options.on_data_change
+        if not rules or change == "refuse" or not resumed.changes_since(state):
+            return resumed
+        if (
+            change == "continue"
+            and state["fingerprint"]["records"] == resumed.fingerprint["records"]
+        ):
+            return resumed
+        if self.has_val_fraction:
+            warn(HOLD_OUT_MOVES)
+        return self._under_rules(None)  # other records follow today's rules
+
+    def as_later_stage(
+        self, state: Mapping[str, Any], saved_options: Mapping[str, Any]
+    ) -> "Dataset":
+        """A run that holds out by position keeps to that, or it would validate on what it saw."""
+        applies = is_state(state) and self.has_val_fraction
+        return self._under_rules(
+            released_rules(state, saved_options, len(self.sources)) if applies else None
+        )
+
+    @property
+    def has_val_fraction(self) -> bool:
+        return any(source.options.val_fraction for source in self.sources)
 
     def changes_since(self, state: Mapping[str, Any]) -> str:
         then = as_of_now(state["fingerprint"], self.fingerprint, state["version"])

@@ -41,5 +41,8 @@ def log_worst_crop(dataset: Dataset, world_size: int) -> None:
 def describe_crop(share: float) -> str:
     text = f"The worst crop of an image that is pooled with other buckets is {share:.0%}."
     if share > HEAVY_CROP:
-        text += " To put such leftovers into shorter steps, lower max_crop, for example to 0.25."
+        text += (
+            " A lower max_crop puts such leftovers into shorter steps. In a mix with rows, give "
+            "the other sources images of the first one's shapes."
+        )
     return text

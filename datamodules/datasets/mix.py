@@ -16,6 +16,7 @@ from datamodules.datasets.released import ReleasedRules
 from datamodules.datasets.selection import SourceSplits
 from datamodules.datasets.split import Split
 from datamodules.errors import DataError, require
+from datamodules.io.notices import notice
 from datamodules.load.batch import is_mask
 from datamodules.plan.batching import Batching
 from datamodules.plan.fixed_rows import FixedRowsSchedule
@@ -186,6 +187,13 @@ class MixDataset(Dataset):
             dataset.splits = super()._gathered([own])
             if splits.train:  # then all must have some
                 dataset.splits.for_training()
+        if (
+            self.options.rows
+            and len({str(own.first_split.records.sizes) for own in self.sources}) > 1
+        ):
+            notice(
+                "The sources' buckets differ. With rows, each batch has one of the first source's."
+            )
         _check_agreement([source.first_split for source in self.sources])
         return splits
 

@@ -13,6 +13,10 @@ from datamodules.plan.references import RecordsOfManyForms
 from datamodules.plan.schedules import Schedule
 
 RELEASED = "released"
+HOLD_OUT_MOVES = (
+    "This run held out its val_fraction by position, which other records would upset. From now on "
+    "it goes by key, so some validation records have been trained on. Give val= to avoid that."
+)
 
 
 class ReleasedRules(NamedTuple):

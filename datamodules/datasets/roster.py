@@ -31,6 +31,7 @@ class Folder(NamedTuple):
 
     source: int
     path: str  # in a state, this too is a hash in hexadecimal, of the path's last names
+    name: str  # its last one, which only decides between equals
     buckets: str
     samples: dict[str, str]  # {a record's key: its first caption}
 
@@ -56,13 +57,18 @@ class Roster:
         self._splits = splits
         self.lengths = [len(split.source) for split in splits]
 
-    def saved(self, seen: Seen, gone: Sequence[SavedRoster], *, whole_paths: bool) -> SavedRoster:
-        """Without `whole_paths` it is the same wherever the data lies. Stages need them."""
+    def saved(
+        self, seen: Seen, gone: Sequence[SavedRoster], *, whole_paths: bool, names: bool
+    ) -> SavedRoster:
+        """Without `whole_paths` and the folders' `names`, it is the same wherever the data lies."""
         depth = _DEEPEST if whole_paths else self._telling_depth
         depth = max([depth, *(own["depth"] for own in gone)])
         return self._saved_records | {
             "depth": depth,
-            "folders": [list(own._replace(path=_tail(own.path, depth))) for own in self._folders],
+            "folders": [
+                list(own._replace(path=_tail(own.path, depth), name=own.name * names))
+                for own in self._folders
+            ],
             "seen": counts_as_text(np.concatenate(seen)),
         }
 
@@ -118,10 +124,16 @@ class Roster:
         def likeness(pair: tuple[int, int]) -> tuple[int, ...]:
             old, new = then[pair[0]], self._folders[pair[1]]
             votes = (pair in unmoved, same_captions[pair], same_keys[pair])
-            return *votes, old.buckets == new.buckets, old.source == new.source
+            return (
+                *votes,
+                old.name == new.name,
+                old.buckets == new.buckets,
+                old.source == new.source,
+            )
 
+        moved = {pair for pair, count in same_captions.items() if 2 * count > same_keys[pair]}
         numbers, taken = np.full(len(self._folders), -1), set()
-        for old, new in sorted(sorted({*unmoved, *same_captions}), key=likeness, reverse=True):
+        for old, new in sorted(sorted(unmoved | moved), key=likeness, reverse=True):
             if numbers[new] < 0 and old not in taken:
                 numbers[new] = old
                 taken.add(old)
@@ -141,7 +153,9 @@ class Roster:
                 key, caption = int(keys[index]), _caption_of(split, index)
                 later = int(folders[starts.searchsorted(index, "right") - 1])
                 same_keys |= {(earlier, later, key) for earlier, _ in samples[key]}
-                same_captions |= {(old, later, key) for old, own in samples[key] if own == caption}
+                same_captions |= {
+                    (old, later, key) for old, own in samples[key] if own == caption != ""
+                }
         return Counter(own[:2] for own in same_keys), Counter(own[:2] for own in same_captions)
 
     @cached_property
@@ -188,7 +202,9 @@ class Roster:
             for (_, path), number, indices in zip(
                 split.source.file_starts(), numbers, by_file, strict=True
             ):
-                samples = folders.setdefault(number, Folder(source, path, buckets, {})).samples
+                samples = folders.setdefault(
+                    number, Folder(source, path, _tail(path, 1), buckets, {})
+                ).samples
                 for index in indices[:: len(indices) // _SAMPLES or 1][: _SAMPLES - len(samples)]:
                     samples[f"{keys[index]:x}"] = _caption_of(split, int(index))
         return list(folders.values())
@@ -203,7 +219,9 @@ def _tail(path: str, depth: int) -> str:
 
 
 def _caption_of(split: Split, index: int) -> str:
-    return _hash(split.source.first_caption(index))
+    """Its hash, or "" if it says nothing of which image this is, as a class's name doesn't."""
+    caption = "" if split.source.fields.has_labels else split.source.first_caption(index)
+    return caption and _hash(caption)
 
 
 def _as_saved(blocks: Blocks) -> dict[str, Any]:

@@ -67,11 +67,13 @@ class TrainingStream:
         first_step = self.steps_per_epoch - len(plan)
         return plan[max(0, position.step - first_step) :]
 
-    def save(self, position: Position) -> dict[str, Any]:
+    def save(self, position: Position, *, names_folders: bool = False) -> dict[str, Any]:
         seen = self.schedule.seen(position.onward(), self.batching, self.roster.lengths)
         state = write_state(position, self.batching, self.fingerprint)
         state |= {
-            ROSTER: self.roster.saved(seen, position.gone, whole_paths=self.stage is not None)
+            ROSTER: self.roster.saved(
+                seen, position.gone, whole_paths=self.stage is not None, names=names_folders
+            )
         }
         state |= {} if self.stage is None else {STAGE: self.stage}
         return state | {RELEASED: list(map(list, self.released))} if self.released else state
@@ -79,6 +81,12 @@ class TrainingStream:
     def follows_stage_of(self, state: Mapping[str, Any]) -> bool:
         """Whether this is another stage than the one that the state was saved in."""
         return self.stage not in (None, state.get(STAGE, 0))
+
+    def has_steps_after(self, state: Mapping[str, Any]) -> bool:
+        """Whether anything would be left of an earlier stage's epoch."""
+        position = read_state(state)[0]
+        seen = self.roster.changes_since(state[ROSTER], position.gone).seen
+        return self._carrying(position, seen).epoch == position.epoch
 
     def restore(self, state: Mapping[str, Any] | None) -> Position | None:
         """Where to go on from, with this stream's batching. None means from the beginning."""

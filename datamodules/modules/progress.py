@@ -20,6 +20,7 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import combined_loader
 
 from datamodules.datasets.stream import TrainingStream
+from datamodules.errors import DataError
 from datamodules.io.urls import hide_in_options
 from datamodules.load.batch import Batch
 from datamodules.plan.position import Position, find_state
@@ -38,6 +39,16 @@ def callbacks_of(trainer: Trainer, kind: type[C]) -> list[C]:
 
 def has_batch_size_finder(trainer: Trainer) -> bool:
     return bool(callbacks_of(trainer, BatchSizeFinder))
+
+
+def check_val_interval(trainer: Trainer, steps: int) -> None:
+    """Lightning checks this only for the loader that a fit begins with."""
+    interval, by_epoch = trainer.val_check_interval, trainer.check_val_every_n_epoch is not None
+    if isinstance(interval, int) and interval > steps and by_epoch and trainer.limit_val_batches:
+        raise DataError(
+            f"val_check_interval={interval} is more than an epoch's {steps} batches. Lower it, or "
+            "set check_val_every_n_epoch=None to count across epochs."
+        )
 
 
 def step_takes_iterator(trainer: Trainer) -> bool:
@@ -84,6 +95,8 @@ class TrainerProgress(Callback):
         self._trainer = trainer
         self._open_stream: Callable[[], TrainingStream]
         self.go_on_from: GoOnFrom
+        # Given the steps taken, the stream of a stage that begins with the next one.
+        self.next_stage: Callable[[int], TrainingStream | None] | None = None
         self._trained_on: TrainingStream | None = None
         self._resumed, self._is_resuming = Position(), False
         self._epochs_behind = 0  # the data's epochs count from where it last started afresh
@@ -104,7 +117,7 @@ class TrainerProgress(Callback):
     ) -> None:
         if (progress := cls.of(trainer)) is None:
             trainer.callbacks.insert(0, progress := cls(trainer))  # type: ignore[attr-defined]
-        progress.go_on_from = go_on_from
+        progress.go_on_from, progress.next_stage = go_on_from, None
         progress.begin_fit(open_stream)
 
     def begin_fit(self, open_stream: Callable[[], TrainingStream]) -> None:
@@ -151,7 +164,12 @@ class TrainerProgress(Callback):
 
     def state(self) -> dict[str, Any]:
         """Of the stream that the last batch came from, whatever the options say now."""
-        return (self._trained_on or self._open_stream()).save(self._reached())
+        return (self._trained_on or self._open_stream()).save(self._reached(), names_folders=True)
+
+    @property
+    def stage(self) -> int:
+        """The one that the last batch came from."""
+        return (self._trained_on and self._trained_on.stage) or 0
 
     def steps_taken(self) -> int:
         return self._trainer.global_step
@@ -171,9 +189,9 @@ class TrainerProgress(Callback):
     def _set_epoch_length(self) -> None:
         stream = self._trained_on or self._open_stream()
         if stream.stage is not None or self._offset:
-            _resize(
-                self._trainer, stream.steps_per_epoch - self._offset_in(self._trainer.current_epoch)
-            )
+            offset = self._offset_in(self._trainer.current_epoch)
+            done = self._resumed.step - offset if offset else 0
+            _resize(self._trainer, stream.steps_per_epoch - offset, done)
 
     def _offset_in(self, trainer_epoch: int) -> int:
         return self._offset if trainer_epoch - self._epochs_behind == self._resumed.epoch else 0
@@ -219,6 +237,9 @@ class TrainerProgress(Callback):
         self._logger_step = loop._batches_that_stepped + (not loop._should_accumulate())
         if fetcher and step_takes_iterator(trainer):
             self._extra_batches = fetcher.fetched - loop.batch_progress.current.ready
+        stream = self.next_stage and self.next_stage(trainer.global_step)
+        if stream and not self._reached().finished and not stream.has_steps_after(self.state()):
+            _end_epoch(trainer)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -256,6 +277,8 @@ class TrainerProgress(Callback):
         if state and position:
             self._resumed, self._epochs_behind = position, state.get("epochs_behind", 0)
             goes_on_counting = position.step == state["step"] or stream.follows_stage_of(state)
+            if self._trainer.accumulate_grad_batches > 1:  # or one step would have too few batches
+                goes_on_counting |= len(loop["state_dict"].get("combined_loader", ())) == 1
             if goes_on_counting and position.epoch == state["epoch"]:
                 self._extra_batches = state.get("extra_batches", 0)
                 self._offset = position.step - state["step"] + state.get("offset", 0)
@@ -272,12 +295,14 @@ class TrainerProgress(Callback):
         return Position(epoch, step)
 
 
-def _resize(trainer: Trainer, length: int) -> None:
+def _resize(trainer: Trainer, length: int, done: int) -> None:
     """What Lightning works out from a loader's length, for an epoch that has another."""
     loop = trainer.fit_loop
     batches = data_connector._parse_num_batches(
         RunningStage.TRAINING, length, trainer.limit_train_batches
     )
+    if isinstance(trainer.limit_train_batches, float):  # a share of it may be less than is done
+        batches = max(batches, min(length, done + 1))
     assert loop._combined_loader and loop._data_fetcher
     loop.max_batches = loop._data_fetcher.length = int(batches)
     loop._combined_loader.limits = [batches]
@@ -285,6 +310,16 @@ def _resize(trainer: Trainer, length: int) -> None:
         trainer.val_check_batch = max(1, int(batches * trainer.val_check_interval))
     if (bar := getattr(trainer.progress_bar_callback, "_train_progress_bar", None)) is not None:
         bar.total = batches
+
+
+def _end_epoch(trainer: Trainer) -> None:
+    """Makes the batch that has just been trained on the last, with all that follows from that."""
+    loop = trainer.fit_loop.epoch_loop
+    trainer.fit_loop.max_batches = done = loop.batch_progress.current.ready
+    loop.batch_progress.is_last_batch = True
+    if isinstance(trainer.val_check_interval, float):
+        trainer.val_check_batch = done
+    loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
 
 
 def _rewrite(loop: dict[str, Any], epoch: int, step: int) -> None:

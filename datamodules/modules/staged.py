@@ -7,13 +7,13 @@ from typing import Any
 from datamodules.datasets.base import Dataset, Options
 from datamodules.datasets.description import describe
 from datamodules.datasets.stages import StagedOptions, Stages
-from datamodules.datasets.stream import ROSTER, STAGE
+from datamodules.datasets.stream import ROSTER, STAGE, TrainingStream
 from datamodules.errors import DataError
 from datamodules.load.batch import Batch
 from datamodules.modules.hooks import BATCH_HOOKS, SETUP_HOOKS, overridden
 from datamodules.modules.kinds import OfAnyKind, as_modules
 from datamodules.modules.loaders import LightningTrainLoader
-from datamodules.modules.progress import TrainerProgress, has_batch_size_finder
+from datamodules.modules.progress import TrainerProgress, check_val_interval, has_batch_size_finder
 from datamodules.plan.steps import Step
 from datamodules.runtime import ranks
 from datamodules.runtime.loaders import TrainLoader
@@ -72,15 +72,27 @@ class StagedDataModule(OfAnyKind, StagedOptions):
         if self.trainer and self._is_fitting():
             if has_batch_size_finder(self.trainer):
                 raise DataError("Each stage has its own batch size. Tune them one by one.")
-            if not TrainerProgress.of(self.trainer):
-                self._stage = 0
+            progress = TrainerProgress.of(self.trainer)
+            self._stage = min(progress.stage if progress else 0, len(self.steps))
         super().setup(stage)
+        if self._is_fitting() and (progress := TrainerProgress.of(self.trainer)):
+            progress.next_stage = self._next_stage
+
+    def _next_stage(self, steps_taken: int) -> TrainingStream | None:
+        """Its stream, if it begins with the next step."""
+        stage = self.open_stages().at(steps_taken)
+        return None if stage == self._stage else self._stream_of(stage)
+
+    def _stream_of(self, stage: int) -> TrainingStream:
+        return self.open_stages().stream(stage, self._placement().world_size)
 
     def _set_up(self, number: int, dataset: Dataset, for_training: bool) -> None:
         """A mistake in a late stage shows now, and not when its turn comes."""
 
         def try_out() -> None:
-            _ = dataset.stream(self._placement().world_size).steps_per_epoch
+            steps = self._stream_of(number).steps_per_epoch
+            if self.trainer and self._is_fitting():
+                check_val_interval(self.trainer, steps)
             for split in dataset.splits.all():
                 split.load(split.alone(split.records.indices[0]), 0, training=True)
 
@@ -110,8 +122,7 @@ class StagedDataModule(OfAnyKind, StagedOptions):
         """(a loader of that stage, whether the epoch goes on in it)."""
         goes_on = True
         if stage != self._stage:
-            stream = self.open_stages().stream(stage, self._placement().world_size)
-            goes_on = loader.progress.change_stage(stream)
+            goes_on = loader.progress.change_stage(self._stream_of(stage))
             self.teardown()
             self._stage = stage
         return super().train_dataloader(), goes_on
@@ -129,8 +140,11 @@ class StagedDataModule(OfAnyKind, StagedOptions):
         self._stage = min(saved_in, len(stages.steps))
         if steps_taken is not None and ROSTER in state:
             self._stage = stages.at(steps_taken)
-        if self._stage == saved_in:
-            stages.datasets[saved_in] = stages.datasets[saved_in].resumed(state, saved_options)
+        for number, dataset in enumerate(stages.datasets):
+            follow = (
+                dataset.resumed if number == self._stage == saved_in else dataset.as_later_stage
+            )
+            stages.datasets[number] = follow(state, saved_options)
 
 
 class StagedLoader(LightningTrainLoader):

@@ -122,6 +122,9 @@ class Indexer:
             ),
             "records": len(split.source),
             "digest": digest.hexdigest(),
+            "sum": sum(int(own["hash"], 16) for own in self.database.records(name) if "hash" in own)
+            % 2**63,
+            "file_starts": split.source.file_starts(),
             "fixed_caption": split.reader.fixed_caption,
         }
 

@@ -64,7 +64,8 @@ def pack(
         with group.together(), ExitStack() as held:
             recipe = recipe_of(source_name, dataset.options, settings, root, config)
             cores = ranks.agree(dataset)
-            log_splits(dataset)
+            if not quiet:
+                log_splits(dataset)
             items, database = DatasetItems(dataset, settings, device), None
             if group.rank == 0:
                 held.enter_context(writer.claim())

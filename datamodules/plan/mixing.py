@@ -51,15 +51,16 @@ class MixedSchedule(DealtSchedule):
         """What is left of the source's share, taken from the records that have come least often."""
         records, steps = self.sources[source], plan.of_source(source)
         rows = records.rows(epoch)
-        indices, share = indices_of(rows), len(steps.delivered())
+        rows = rows[permutation(key_of(self.seed, epoch, "due", source), len(rows))]
+        planned = indices_of(steps.delivered())  # these go first, so that the line goes on
+        rows = rows[np.argsort(~np.isin(indices_of(rows), planned), kind="stable")]
+        indices, share = indices_of(rows), len(planned)
         if 0 < share - len(rows) < steps.table["length"].max():  # one pass, but for rounding
             share = len(rows)
         lacking, due = share - int(seen[records.indices].sum()), [rows[:0]]
         occurrences, copies = occurrences_of(rows).astype(np.int64), np.bincount(indices)[indices]
         while lacking > 0:
-            unseen = as_rows(indices, occurrences)[occurrences >= seen[indices]]
-            order = permutation(key_of(self.seed, epoch, "due", source), len(unseen))
-            due.append(unseen[order[:lacking]])
+            due.append(as_rows(indices, occurrences)[occurrences >= seen[indices]][:lacking])
             lacking, occurrences = lacking - len(due[-1]), occurrences + copies
         return np.concatenate(due)
 

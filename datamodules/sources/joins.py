@@ -97,11 +97,13 @@ class SideTable:
         lacks_row = (row_of < 0) & source.usable()
         if (count := int(lacks_row.sum())) and (join.missing == "error" or (row_of < 0).all()):
             first = int(lacks_row.argmax())
+            remedy = 'Add the rows, or give the join "missing": "drop" or "keep".'
+            if (row_of < 0).all():
+                remedy = "Nothing matches, so the two columns must spell their keys differently."
             raise DataError(
                 f'{source.describe(first)}: its "{join.ours}", {ours.value(first, _AS_TEXT)!r}, is '
                 f"not among those of {side.name}, such as {theirs.value(0, _AS_TEXT)!r} (records "
-                f'without a match: {count:,}). Add the rows, or give the join "missing": "drop" or '
-                '"keep".'
+                f"without a match: {count:,}). {remedy}"
             )
         if join.missing == "drop":
             source.leave_out(f"without a row in {self._files[0].name}", lacks_row)

@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any
 
 import pyarrow as pa
 
 from datamodules.errors import DataError, gist
+from datamodules.io.failures import StorageError, UnusableFile
 from datamodules.io.files.text import read_text
 from datamodules.io.limits import Limits
 from datamodules.io.storage import DataPath
@@ -101,6 +103,11 @@ class StoreInfo:
                     f"{root} is an unfinished store. Run the same `t2i pack` command again to "
                     "complete it; finished shards are kept."
                 )
+            if holds_stores(root):
+                raise DataError(
+                    f'{root} is a folder of stores. To read them as one, name "{root}/*", in '
+                    f"quotes."
+                )
             raise DataError(f"{root} is not a packed store: it has no {INFO}. Check the path.")
         try:
             content = json.loads(read_text(path, Limits()))
@@ -144,6 +151,14 @@ def _arrow_type(column: ColumnField) -> pa.DataType:
         return pa.list_(pa.string()) if column.kind == "texts" else pa.string()
     element = {"bool": pa.bool_(), "int": pa.int64()}.get(column.kind, pa.float64())
     return pa.list_(element) if column.shape else element
+
+
+def holds_stores(folder: DataPath) -> bool:
+    """Whether it has nothing else, as far as its first few sub-folders show."""
+    with suppress(StorageError, UnusableFile):
+        files, folders = folder.listing()
+        return bool(folders) and not files and all(is_store(folder / own) for own in folders[:4])
+    return False
 
 
 def is_store(root: DataPath) -> bool:

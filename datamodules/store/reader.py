@@ -61,8 +61,8 @@ class Store:
                 self._check_size(root / name, size)
 
     def starts_in(self, split: str) -> list[tuple[int, str]]:
-        """For each source that was packed: (its first position, the folder of its store)."""
-        return [(0, str(self.root))]
+        """`file_starts` of the source that was packed. Versions 1 and 2 do not hold them."""
+        return list(map(tuple, self.info.splits[split].get("file_starts", [(0, str(self.root))])))
 
     @cached_property
     def _prompts(self) -> KeptTable:

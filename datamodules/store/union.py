@@ -43,13 +43,21 @@ def _by_pack(stores: list[Store]) -> list[list[Store]]:
         pack = (store.info.whole, count) if store.info.part else _digest(store.info.splits)
         if (first := packs[pack].setdefault(number, store)) is not store:
             raise DataError(f"{first.root} and {store.root} hold the same records. Name only one.")
+    by_content: dict[int, Store] = {}
     for parts in packs.values():
         _, count = (first := next(iter(parts.values()))).info.part or (0, 1)
         if missing := sorted(set(range(count)) - parts.keys()):
             raise DataError(
-                f"{first.root} is one of {count} parts, and {len(missing)} of them are missing: "
+                f"{first.root} is one of {count} parts, and those with these numbers are missing: "
                 f"{', '.join(map(str, missing[:20]))}. Name them all, with a list or a pattern. A "
                 "part that was packed from other data, or with another N, must be packed again."
+            )
+        # The sum of the records' hashes does not depend on how they are shared out.
+        splits = [split for own in parts.values() for split in own.info.splits.values()]
+        total = sum(split.get("sum", 0) for split in splits) % 2**63
+        if total and (other := by_content.setdefault(total, first)) is not first:
+            raise DataError(
+                f"{other.root} and {first.root} are packs of the same records. Name only one."
             )
     return [[parts[number] for number in sorted(parts)] for parts in packs.values()]
 
@@ -84,11 +92,20 @@ class StoreUnion(Store):
         return f"{self.root} and {len(self._members) - 1} more"
 
     def starts_in(self, split: str) -> list[tuple[int, str]]:
-        packs = [parts for parts in self._packs if split in parts[0].info.splits]
-        lengths = (parts[0].info.splits[split]["records"] for parts in packs)
-        return list(
-            zip(accumulate(lengths, initial=0), (str(own[0].root) for own in packs), strict=False)
-        )
+        return [
+            (first + start, folder)
+            for _, first, parts in self._packs_with(split)
+            for start, folder in parts[0].starts_in(split)
+        ]
+
+    def _packs_with(self, split: str) -> Iterator[tuple[int, int, list[Store]]]:
+        """(the members before a pack, the positions before it, its parts)."""
+        members = positions = 0
+        for parts in self._packs:
+            if split in parts[0].info.splits:
+                yield members, positions, parts
+                positions += parts[0].info.splits[split]["records"]
+            members += len(parts)
 
     def path_of(self, shard: int) -> DataPath:
         member = bisect_right(self._first_shards, shard) - 1
@@ -100,12 +117,9 @@ class StoreUnion(Store):
                 for piece in store.pieces(store.info.prompts, columns):
                     yield _shifted(piece, {"shard": first})
             return
-        split, number = name.partition(" ")[0], 0
-        starts = iter(self.starts_in(split))
-        for parts in self._packs:
-            if split in parts[0].info.splits:
-                yield self._of_pack(parts, number, split, next(starts)[0], columns)
-            number += len(parts)
+        split = name.partition(" ")[0]
+        for first, start, parts in self._packs_with(split):
+            yield self._of_pack(parts, first, split, start, columns)
 
     def _of_pack(
         self, parts: list[Store], first: int, split: str, start: int, columns: list[str]
@@ -126,11 +140,7 @@ class StoreUnion(Store):
         return [0, *accumulate(counts)]
 
     def _split(self, name: str, index: str) -> dict[str, object]:
-        packs = [
-            [own.info.splits[name] for own in parts]
-            for parts in self._packs
-            if name in parts[0].info.splits
-        ]
+        packs = [[own.info.splits[name] for own in parts] for *_, parts in self._packs_with(name)]
         return packs[0][0] | {
             "index": index,
             "records": sum(parts[0]["records"] for parts in packs),

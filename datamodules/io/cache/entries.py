@@ -28,7 +28,7 @@ from datamodules.io.files.whole import publish
 from datamodules.io.local import LocalFile
 from datamodules.io.urls import is_url
 
-_VERSION = 8  # raise it when what is cached, or how it is read, changes
+_VERSION = 9  # raise it when what is cached, or how it is read, changes
 _KEEP_SECONDS = 7 * 24 * 3600
 _SUBJECT = re.compile(r"[0-9a-f]{24}")
 _ORIGIN = "origin.json"

@@ -80,7 +80,9 @@ class Columns:
             close = nearest(name, self._offered)
             raise DataError(
                 f'{self.context.name}: no column "{name}" (found '
-                f"{listed([close] if close else self._offered)}). Correct the name, or add it."
+                f"{listed([close] if close else self._offered)}). Correct the name, add it, or "
+                f"join "
+                "a table that has it."
             )
 
     def wrong(self, rows: Rows, at: int, name: str, value: object, wanted: str) -> DataError:

@@ -14,6 +14,7 @@ from datamodules.sources.tables.cells import LIST, OBJECT, PICTURE, TEXT, UNTYPE
 from datamodules.sources.tables.columns import Columns
 from datamodules.sources.tables.names import example, holds_image
 from datamodules.sources.tables.rows import CAPTIONS, Rows, plain
+from datamodules.sources.wanted import SOURCE_FILE
 
 _IMAGE_NAME = rf"(?i)\.({'|'.join(suffix[1:] for suffix in SUFFIXES)})\s*$"
 _MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF", b"GIF8")
@@ -28,7 +29,7 @@ class UnusedImages:
 
     def look_at(self, rows: Rows) -> None:
         names, wanted = self._columns.names.values(), self._columns.context.options.wanted
-        used = {*map(plain, (*names, *wanted.all_columns)), CAPTIONS}
+        used = {*map(plain, (*names, *wanted.all_columns, SOURCE_FILE)), CAPTIONS}
         self._row_count += len(rows)
         leaves = [
             leaf
