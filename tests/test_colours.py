@@ -13,7 +13,7 @@ import pytest
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 from datamodules import DataError, ImageTextDataModule, PackedDataModule
-from helpers import config, encoded, noise, psnr, records, solid, write_jsonl
+from helpers import config, encoded, noise, opened_image, psnr, records, solid, write_jsonl
 
 
 def manifest_of(*contents):
@@ -176,3 +176,27 @@ def test_a_huge_jpeg_xl_is_refused_by_its_header():
     header = (side << 1 | 1 << 33).to_bytes(8, "little")  # the height, then "square"
     with pytest.raises(DataError, match="100000x100000 pixels"):
         pixels(b"\xff\x0a" + header + bytes(50), 8)
+
+
+@pytest.mark.parametrize("options", [{}, {"hflip": 1.0, "decode": "scaled"}])
+def test_a_real_cmyk_photo_has_the_colours_of_its_profile(shared, t2i, options):
+    photos = {path: opened_image(path) for path in (shared / "photos").glob("*.jpg")}
+    path, photo = next(own for own in photos.items() if own[1].mode == "CMYK")
+    profile = io.BytesIO(photo.info["icc_profile"])
+    expected = ImageCms.profileToProfile(
+        photo, profile, ImageCms.createProfile("sRGB"), outputMode="RGB"
+    )
+    expected = np.array(
+        expected.resize((photo.width // 4, photo.height // 4), Image.Resampling.BICUBIC)
+    )
+    manifest = write_jsonl(Path("m.jsonl"), [{"image": str(path), "text": ""}])
+    data = ImageTextDataModule(
+        manifest, buckets=[expected.shape[:2]], batch_size=1, num_workers=0, **options
+    )
+    found = next(iter(data.train_dataloader()))["images"][0].permute(1, 2, 0)
+    assert psnr(found.flip(1) if options else found, expected) > 30
+    assert (
+        t2i("check", manifest)[0]
+        == t2i("preview", "--data", manifest, "--data.batch_size=1")[0]
+        == 0
+    )

@@ -54,7 +54,9 @@ class Decoded(NamedTuple):
         if self.profile is None:
             return part
         profile, mode = self.profile
-        return np.array(in_srgb(_as_image(part, mode), profile).convert("RGB"))
+        return np.array(
+            in_srgb(_as_image(np.ascontiguousarray(part), mode), profile).convert("RGB")
+        )
 
 
 def decode(picture: Picture, limits: Limits, how: Decoding = Decoding()) -> np.ndarray:  # noqa: B008
@@ -88,7 +90,9 @@ def decode_for(
         if pixels is None:
             pixels = _upright(np.array(_to_rgb(image, how.background, profile)), turn)
             return Decoded.whole(pixels)._replace(profile=later)
-        if image.mode == "CMYK" or profile:
+        if image.mode == "CMYK" and profile and not how.is_as_released:
+            later = (profile, image.mode)  # so the pixels keep their four channels for now
+        elif image.mode == "CMYK" or profile:
             pixels = np.array(_to_rgb(_as_image(pixels, image.mode), how.background, profile))
     except BadRecord:
         raise

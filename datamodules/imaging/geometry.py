@@ -55,7 +55,8 @@ def cover(
         down, across = own[0] / resized[0], own[1] / resized[1]
         right, bottom = (left + want_width) * across, (top + want_height) * down
         box = (left * across, top * down, min(own[1], right), min(own[0], bottom))
-        strip = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        mode = {1: "L", 3: "RGB", 4: "CMYK"}[pixels.shape[2]]
+        strip = Image.frombytes(mode, own[::-1], pixels.tobytes())
         crop = np.atleast_3d(np.array(strip.resize(size[::-1], Image.Resampling.BICUBIC, box)))
     else:
         crop = resize(pixels, resized)[top : top + want_height, left : left + want_width]

@@ -100,7 +100,8 @@ class _KeepingReader(ImageReader):
     def decoded(self, slot: int, picture: Picture, needed: object) -> Decoded:
         image = super().decoded(slot, picture, needed=lambda size: size)
         has_profile = has_other_profile(open_image(picture, self.source.limits))
-        self.kept[slot] = _Decoded(image.pixels, has_profile)
+        pixels = image.in_srgb(image.pixels) if image.pixels.shape[2] == 4 else image.pixels
+        self.kept[slot] = _Decoded(pixels, has_profile)
         return image
 
 
