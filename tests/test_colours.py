@@ -186,15 +186,13 @@ def test_a_real_cmyk_photo_has_the_colours_of_its_profile(shared, t2i, options):
     expected = ImageCms.profileToProfile(
         photo, profile, ImageCms.createProfile("sRGB"), outputMode="RGB"
     )
-    expected = np.array(
-        expected.resize((photo.width // 4, photo.height // 4), Image.Resampling.BICUBIC)
-    )
+    expected = np.array(expected.resize((256, 171), Image.Resampling.BICUBIC))[:170]
     manifest = write_jsonl(Path("m.jsonl"), [{"image": str(path), "text": ""}])
     data = ImageTextDataModule(
         manifest, buckets=[expected.shape[:2]], batch_size=1, num_workers=0, **options
     )
     found = next(iter(data.train_dataloader()))["images"][0].permute(1, 2, 0)
-    assert psnr(found.flip(1) if options else found, expected) > 30
+    assert psnr(found.flip(1) if options else found, expected) > 38  # without the profile, it is 25
     assert (
         t2i("check", manifest)[0]
         == t2i("preview", "--data", manifest, "--data.batch_size=1")[0]
