@@ -97,6 +97,18 @@ def test_ranks_and_data_change_together():
     assert len(set(seen)) == len(seen) and len(set(every("a", range(5, 70))) - set(seen)) < 6
 
 
+def test_random_edits_with_new_processes_and_other_ranks_at_every_turn():
+    chance, numbers, seen, state = random.Random(0), list(range(60)), [], None
+    for ranks, steps in zip(chance.sample((1, 2, 3), 3), (3, 3, None), strict=True):
+        numbers = [n for n in numbers if chance.random() > 0.1] + [max(numbers) + 1]
+        chance.shuffle(numbers)
+        options = GO_ON | {"train": write_set("a", numbers), "batch_size": chance.randint(1, 3)}
+        results = on_ranks(ranks, rest_on_a_rank, options, state, steps)
+        seen, state = seen + [name for own, _ in results for name in own], results[0][1]
+    assert len(set(seen)) == len(seen)
+    assert len(set(every("a", numbers)) - set(seen)) < ranks * options["batch_size"]
+
+
 def test_the_default_refuses_with_counts_and_continuing_says_them_once(caplog):
     options = {"buckets": 8, "batch_size": 1, "num_workers": 0}
     seen, state = run(ImageTextDataModule(write_set("a", range(20)), **options), steps=5)
