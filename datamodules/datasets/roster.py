@@ -41,9 +41,8 @@ class Changes(NamedTuple):
     added: int
     removed: int
     span: int  # the two counts are exact if this is 1
-    gone: tuple[
-        SavedRoster, ...
-    ]  # what was seen of the records that are absent, should they return
+    # What was seen of the records that are absent, should they return.
+    gone: tuple[SavedRoster, ...]
 
     def __str__(self) -> str:
         rough = f", counted in blocks of about {self.span:,}" if self.span > 1 else ""

@@ -85,8 +85,7 @@ def divided(
             raise DataError(
                 f"val_fraction={fraction} leaves one side empty: there are {len(indices)} records, "
                 f"in {len(np.unique(source.group_keys()[indices]))} groups that share an image or "
-                f"a pair's "
-                "prompt. Change it, or add data."
+                "a pair's prompt. Change it, or add data."
             )
         sources[number] = sources[number]._replace(
             train=split.without(is_held), val=split.without(~is_held)

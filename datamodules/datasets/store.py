@@ -142,8 +142,7 @@ class StoreDataset(ColumnDataset):
         if options.null_reference_ratio and store.info.text_sees_references:
             raise DataError(
                 f"The text in {store.name} has seen the references, so null_reference_ratio cannot "
-                f"hide "
-                "them. Pack with --only images, and encode the text live."
+                "hide them. Pack with --only images, and encode the text live."
             )
         has_empty_text = store.info.empty_prompt is not None or store.info.text_sees_references
         if options.null_text_ratio and not has_empty_text:
@@ -215,7 +214,6 @@ class StoreDataset(ColumnDataset):
         if not isinstance(name, str):
             raise DataError(
                 f"{self.store.name} holds token ids, which a change to its prompts would make "
-                f"untrue. "
-                "Give the store the tokenizer that made them: tokenizer=..."
+                "untrue. Give the store the tokenizer that made them: tokenizer=..."
             )
         return PromptTokenizer(name, len(ids))

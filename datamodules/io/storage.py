@@ -43,6 +43,12 @@ class Storage:
     def servers(self) -> Servers:
         return Servers(self.options, self.retry_seconds)
 
+    @property
+    def index_folder(self) -> "DataPath":
+        """`index_dir`, which must be set."""
+        assert self.index_dir is not None
+        return DataPath.of(self.index_dir, self)
+
 
 class Listing(NamedTuple):
     """A folder's entries by name, sorted, without the hidden ones."""

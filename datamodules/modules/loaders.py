@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from datamodules.datasets.stream import TrainingStream
 from datamodules.errors import DataError
 from datamodules.load.batch import Batch
-from datamodules.modules.progress import has_ended_cleanly, is_cycled_by, is_not_followed_by
+from datamodules.modules.progress import cannot_follow_stages, has_ended_cleanly, is_cycled_by
 from datamodules.plan.position import Position
 from datamodules.runtime.fetcher import BatchFetcher
 from datamodules.runtime.loaders import TrainLoader
@@ -36,7 +36,7 @@ class LightningTrainLoader(TrainLoader):
         # Only the caller can tell: a loader that is combined need not belong to any Trainer.
         frame = inspect.currentframe()
         caller = frame.f_back.f_locals.get("self") if frame and frame.f_back else None
-        if self.stream.stage is not None and is_not_followed_by(caller, self):
+        if self.stream.stage is not None and cannot_follow_stages(caller, self):
             raise DataError(
                 "A Trainer can only follow stages if it has the DataModule, and no other training "
                 "data: trainer.fit(model, datamodule=data)."

@@ -71,7 +71,7 @@ def has_ended_cleanly(trainer: Trainer) -> bool:
     return 0 < epochs.completed == epochs.ready
 
 
-def is_not_followed_by(caller: Any, loader: TrainLoader) -> bool:
+def cannot_follow_stages(caller: Any, loader: TrainLoader) -> bool:
     """Whether `caller` is an iterator of Lightning's that can't follow a change of length."""
     return isinstance(caller, combined_loader._ModeIterator) and (
         len(caller.iterables) > 1 or not isinstance(loader.progress, TrainerProgress)

@@ -1,6 +1,7 @@
 """StagedDataModule, whose training loader changes its data between two optimiser steps."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -76,11 +77,11 @@ class StagedDataModule(OfAnyKind, StagedOptions):
             self._stage = min(progress.stage if progress else 0, len(self.steps))
         super().setup(stage)
         if self._is_fitting() and (progress := TrainerProgress.of(self.trainer)):
-            progress.next_stage = self._next_stage
+            progress.next_stage = partial(self._next_stage, self.open_stages())
 
-    def _next_stage(self, steps_taken: int) -> TrainingStream | None:
-        """Its stream, if it begins with the next step."""
-        stage = self.open_stages().at(steps_taken)
+    def _next_stage(self, stages: Stages, steps_taken: int) -> TrainingStream | None:
+        """The stream of a stage that begins with the next step, if one does."""
+        stage = stages.at(steps_taken)
         return None if stage == self._stage else self._stream_of(stage)
 
     def _stream_of(self, stage: int) -> TrainingStream:

@@ -114,8 +114,7 @@ def _keep_encoders(root: DataPath, items: DatasetItems) -> None:
         flag = next((name for name in (kind, "pipeline", "encoder") if settings.get(name)), kind)
         raise DataError(
             f"{root} was packed with --{flag.replace('_', '-')} {settings.get(flag)}, and would "
-            f"lack all that "
-            "it gave. Name it again, or give --out a new folder."
+            "lack all that it gave. Name it again, or give --out a new folder."
         )
 
 

@@ -57,8 +57,7 @@ def state_by_content(paths: list[DataPath]) -> str:
 
 def shared_entry(entry: Path, storage: Storage) -> DataPath:
     """Where `index_dir` has it, or will."""
-    name = f"{entry.parent.name}-{entry.stem}{SHARED_SUFFIX}"
-    return DataPath.of(storage.index_dir or "", storage) / name
+    return storage.index_folder / f"{entry.parent.name}-{entry.stem}{SHARED_SUFFIX}"
 
 
 def cached_index(
@@ -71,7 +70,7 @@ def cached_index(
     """A cache entry, which is taken from `index_dir` if it is there, and else put there."""
     if source is None or source.storage.index_dir is None:
         return cached(purpose, str(source) if source else None, state, options, build)
-    folder, is_shared = DataPath.of(source.storage.index_dir, source.storage), True
+    folder, is_shared = source.storage.index_folder, True
 
     shared = partial(shared_entry, storage=source.storage)
 

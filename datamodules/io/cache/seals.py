@@ -17,7 +17,7 @@ def seal(entry: Path) -> None:
     files = {}
     for path in entry.iterdir():
         status = path.stat()
-        whole = None if path.name == GROWING else _checksum(path)
+        whole = None if path.name == GROWING else checksum_of(path)
         files[path.name] = [
             status.st_size,
             status.st_mtime_ns,
@@ -45,12 +45,12 @@ def _is_sound(entry: Path, statuses: tuple[tuple[str, int, int, int], ...]) -> b
     for name, (size, modified, sample, whole) in json.loads((entry / SEAL).read_text()).items():
         if now[name][0] < size or _sample(entry / name, size) != sample:
             return False
-        if whole and now[name] != (size, modified) and _checksum(entry / name) != whole:
+        if whole and now[name] != (size, modified) and checksum_of(entry / name) != whole:
             return False
     return True
 
 
-def _checksum(path: Path) -> str:
+def checksum_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxh3_128).hexdigest()
 

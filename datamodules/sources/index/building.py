@@ -27,7 +27,7 @@ from datamodules.sources.discovery.file_kinds import is_image
 from datamodules.sources.index.containers import FileContainer
 from datamodules.sources.index.embedded import IMAGES, INDEX, EmbeddedImages
 from datamodules.sources.index.mapped import IndexedFile
-from datamodules.sources.index.shared_images import are_shared, share, shared_copy
+from datamodules.sources.index.shared_images import are_shared, share
 from datamodules.sources.index.writing import HoldsSecrets, NoRecords, write_index
 from datamodules.sources.layouts.folders import images
 from datamodules.sources.layouts.registry import read_file
@@ -120,7 +120,7 @@ def cached_index_of(
         raise NoRecords(name, info.account)
     copy, index = (DataPath.of(entry / file, options.storage) for file in (IMAGES, INDEX))
     if info.shared_images:
-        copy = index = shared_copy(info.shared_images, options.storage)
+        copy = index = options.storage.index_folder / info.shared_images
         if not copy.is_file():  # it is named by its content, so the same one is made again
             with TemporaryDirectory(dir=entry.parent) as folder:
                 build(Path(folder))

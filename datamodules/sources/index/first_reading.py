@@ -13,14 +13,14 @@ from datamodules.io.storage import DataPath, list_folders_of
 from datamodules.io.versions import readable
 from datamodules.sources.index.building import FileToIndex
 from datamodules.sources.index.embedded import IMAGES
-from datamodules.sources.index.shared_images import SUFFIXES, are_shared, shared_copy
+from datamodules.sources.index.shared_images import SUFFIXES, are_shared
 
 _WORTH_SAYING = 10**9  # bytes of local files
 
 
 def announce(files: Sequence[FileToIndex]) -> None:
     if files and files[0].path.storage.index_dir is not None:
-        list_folders_of([shared_copy("any", files[0].path.storage)])
+        list_folders_of([files[0].path.storage.index_folder / "any"])
     files = [own for own in files if not _is_indexed(own)]
     if in_place := [own for own in files if own.stays_on_server]:
         notice(f"{_amount(in_place)} are read once, for their index.", logging.INFO)
@@ -29,7 +29,7 @@ def announce(files: Sequence[FileToIndex]) -> None:
         if not (alike := [own for own in copied if are_shared(own.path) == is_shared]):
             continue
         storage = alike[0].path.storage
-        folder = shared_copy("", storage) if is_shared else DataPath.of(cache_folder())
+        folder = storage.index_folder if is_shared else DataPath.of(cache_folder())
         if not folder.url and _size(alike) > (free := _free_bytes(Path(folder.text))):
             raise DataError(
                 f"{_amount(alike)} must be copied into {folder}, where {readable(free)} is free. "

@@ -1,11 +1,9 @@
 """With `index_dir`, the copy of a table's embedded images lies there, and is read by range."""
 
-import hashlib
 from pathlib import Path
 
-from xxhash import xxh3_128
-
 from datamodules.errors import gist
+from datamodules.io.cache.seals import checksum_of
 from datamodules.io.failures import StorageError
 from datamodules.io.notices import warn
 from datamodules.io.storage import DataPath, Storage
@@ -18,15 +16,10 @@ def are_shared(table: DataPath) -> bool:
     return table.storage.index_dir is not None and table.suffix.lower() in SUFFIXES
 
 
-def shared_copy(name: str, storage: Storage) -> DataPath:
-    return DataPath.of(storage.index_dir or "", storage) / name
-
-
 def share(copy: Path, storage: Storage) -> str:
     """Moves a finished copy to `index_dir`. Gives its name there, or "" if it has to stay."""
-    with copy.open("rb") as file:
-        name = hashlib.file_digest(file, xxh3_128).hexdigest() + ".t2i-images"
-    target = shared_copy(name, storage)
+    name = checksum_of(copy) + ".t2i-images"
+    target = storage.index_folder / name
     try:
         if target.is_file():  # other options had the same images
             copy.unlink()

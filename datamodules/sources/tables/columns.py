@@ -81,8 +81,7 @@ class Columns:
             raise DataError(
                 f'{self.context.name}: no column "{name}" (found '
                 f"{listed([close] if close else self._offered)}). Correct the name, add it, or "
-                f"join "
-                "a table that has it."
+                "join a table that has it."
             )
 
     def wrong(self, rows: Rows, at: int, name: str, value: object, wanted: str) -> DataError:
